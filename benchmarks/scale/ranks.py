@@ -65,7 +65,6 @@ class Rank:
             numbers = self._rows.pop(begin.step)
             steps.append(np.delete(numbers, padding).tolist() if padding else [*numbers.flat])
             pace.stop(ends_step=True)
-            await asyncio.sleep(0)
         return steps
 
     async def _begin(self, ack: tuple[int, ...], ahead: int) -> wire.Begin | wire.End:

@@ -50,6 +50,7 @@ class Delivery:
         self._extended: Member | None = None  # the last one that was given extra steps
         self._outdated: list[Step] | None = None  # to undo once all consent has ended
         self._most_extra = wire.MAX_AHEAD  # which grows again slowly after some were undone
+        self._steps_that_fit = 1  # as extra ones, if they are like those last offered
 
     # Offers
 
@@ -57,22 +58,9 @@ class Delivery:
         """Offer a member the queued steps for which it has credit."""
         steps = list(islice(member.queue, member.offered, member.credit))
         while steps and not steps[0].fault:
-            count = self._count_alike(member, steps) if member.ahead else 1
+            count = _count_alike(steps, member.record.share) if member.ahead else 1
             del steps[: self.offer(member, steps[:count])]
             del steps[max(member.credit - member.offered, 0) :]
-
-    def _count_alike(self, member: Member, steps: list[Step]) -> int:
-        """How many of the first steps differ only in their rows, and so can share an offer."""
-        first, count = steps[0], 1
-        if first.padding or first.totals or first.row_metadata.probabilities:
-            return 1
-        for step in islice(steps, 1, None):
-            if step.fault or step.padding or step.shares != first.shares:
-                break
-            if step.generation != first.generation or step.fields != first.fields:
-                break
-            count += 1
-        return count
 
     def offer(self, member: Member, steps: list[Step]) -> int:
         """Offer a member its share of these steps, or of the first that fit. Returns how many."""
@@ -106,7 +94,7 @@ class Delivery:
 
     def extend(self, member: Member) -> None:
         """Give a quick member credit for extra steps, once it has used half of what it had."""
-        most = min(member.ahead, member.steps_that_fit, self._most_extra)
+        most = min(member.ahead, self._steps_that_fit, self._most_extra)
         if 2 * member.extra < most and self._outdated is None and self._allows_consent:
             self._extended = member
             member.extra = most
@@ -117,11 +105,11 @@ class Delivery:
         widths = [_width(schema.field_in(first.generation, name)) for name in first.fields]
         sizes = cells[..., wire.SIZE].dot(np.array(widths, np.float64)).reshape(len(steps), -1)
         largest = int(sizes.sum(axis=1).max())
-        member.steps_that_fit = min(
+        self._steps_that_fit = min(
             _EXTRA_BYTES // max(largest, 1),
             _EXTRA_BOOKKEEPING // read_bytes(len(first.ids), len(first.fields)),
         )
-        member.extra = min(member.extra, member.steps_that_fit)
+        member.extra = min(member.extra, self._steps_that_fit)
 
     def note_changes(self, changes: RowChanges) -> None:
         """Take the extra steps back, if forming them after these changes would give others."""
@@ -283,6 +271,20 @@ class Delivery:
         """Note that a member will begin no further step by the consent that it has."""
         if member.record.consented:
             self._ledger.apply(facts.ConsentChanged(self._task.key, member.stream, 0))
+
+
+def _count_alike(steps: list[Step], share: int) -> int:
+    """In how many of the first steps a share differs only by its rows, so that one offer serves."""
+    first = steps[0]
+    if first.padding or first.totals or first.row_metadata.probabilities:
+        return 1
+    start, sizes = first.bounds[share], first.shares[share]
+    for count, step in enumerate(steps):
+        if step.fault or step.padding or step.bounds[share] != start or step.shares[share] != sizes:
+            return count
+        if step.generation != first.generation or step.fields != first.fields:
+            return count
+    return len(steps)
 
 
 def _width(field: Field) -> int:

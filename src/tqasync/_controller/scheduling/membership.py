@@ -78,7 +78,6 @@ class Member:
     revoked: int = 0  # offers taken back since it last asked
     ahead: int = 0  # as it last said in a `Next` or an `Ack`
     extra: int = 0  # its credit beyond `prefetch`
-    steps_that_fit: int = 1  # as extra ones, if they are like those that it was last offered
     recalled_at: float | None = None  # until it answers
     asking: ParkedRequest | None = None
     max_wait_timer: Timer | None = None  # runs for `max_wait`

@@ -30,6 +30,8 @@ from tqasync.status import Status
 logger = logging.getLogger("tqasync.controller.core")
 
 _NOTED_SILENCE = 6.0  # seconds: a lost packet or two is no finding
+_REPORT_DELAY = 0.002  # seconds
+_MOST_REPORTING = 64  # sessions, whose reports one run can handle in a moment
 
 
 class ControllerDriver:
@@ -49,6 +51,8 @@ class ControllerDriver:
         self._journal_writer: JournalWriter | None = None
         self._held: list[Effects] = []  # effects that wait for the journal
         self._senders: set[str] = set()  # of the messages that caused them
+        self._reports: dict[str, list[wire.ToController]] = {}  # by session, until the next run
+        self._report_timer: asyncio.TimerHandle | None = None
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -148,7 +152,7 @@ class ControllerDriver:
         async def exchange() -> None:
             greeting = replace(welcome, lineage=self._machine.ledger.lineage)
             socket.send(msgpack.encode(greeting))
-            if await channel.exchange(socket, partial(self._run, session)):
+            if await channel.exchange(socket, partial(self._receive, session)):
                 grace.shorten(grace.least)
 
         task = self._exchanges[session] = self._tasks.start(exchange())
@@ -183,6 +187,31 @@ class ControllerDriver:
                 self._machine.disconnect(session.id, 0)
                 self._run()
 
+    def _receive(self, session: str, messages: list[wire.ToController]) -> None:
+        """Run the state machine on a client's messages, unless all are reports of quick steps.
+
+        Nobody waits for those, so they are put off until the next run, which serves many at once.
+        """
+        if len(self._reports) >= _MOST_REPORTING or not all(map(wire.is_report, messages)):
+            self._run(session, messages)
+            return
+        if not self._reports:
+            self._report_timer = self._loop.call_later(_REPORT_DELAY, self._run)
+        reports = self._reports.setdefault(session, [])
+        reports += messages
+        if len(reports) >= wire.MAX_AHEAD // 4:  # before the consumer's consent runs out
+            self._run()
+
+    def _handle_reports(self) -> None:
+        reports, self._reports = self._reports, {}
+        if self._report_timer:
+            self._report_timer.cancel()
+        for session, messages in reports.items():
+            for message in wire.merge_acks(messages):
+                self._machine.handle(session, message)
+        if self._journal_writer:
+            self._senders.update(reports)
+
     def _run(self, session: str = "", messages: Iterable[wire.ToController] = ()) -> None:
         """Run the state machine on these messages, and perform or hold its effects."""
         if self.stopped.done():
@@ -190,6 +219,8 @@ class ControllerDriver:
         machine = self._machine
         try:
             machine.tick(self._loop.time())
+            if self._reports:
+                self._handle_reports()
             if (channel := self._channels.get(session)) and session in machine.sessions:
                 machine.sessions[session].backlog = channel.backlog
             for message in wire.merge_acks(messages):
@@ -212,6 +243,8 @@ class ControllerDriver:
 
     def _commit(self) -> None:
         """Journal the held effects in one transaction, and then perform them."""
+        if self._reports and self._held:  # since the commit confirms all that has been received
+            self._run()
         if not (self._journal_writer and self._held):
             return
         try:

@@ -1,7 +1,7 @@
 """Messages by which a consumer joins a task, gets its steps, acks them and saves its position."""
 
 from collections.abc import Iterable
-from typing import Any, Final, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Final, Literal, Self, TypeAlias, TypeGuard, TypeVar
 
 from msgspec import field
 from msgspec.structs import replace
@@ -301,12 +301,17 @@ class Ack(Message, tag="Ack", frozen=True):
     ahead: int = 0  # as in `Next`, with `begun`
 
 
+def is_report(message: Message) -> TypeGuard[Ack]:
+    """Whether a message reports a step that was begun by consent."""
+    return type(message) is Ack and message.begun is not None
+
+
 def merge_acks(messages: Iterable[MessageT]) -> list[MessageT | Ack]:
     """These messages, with the reports that one stream has sent in a row as one `Ack`."""
     merged: list[MessageT | Ack] = []
     last: Ack | None = None
     for message in messages:
-        if not isinstance(message, Ack) or message.begun is None:
+        if not is_report(message):
             merged.append(message)
             last = None
         elif last and last.stream == message.stream and len(last.steps) < MAX_AHEAD:

@@ -22,7 +22,7 @@ NOT_BY_NAME = {
     snapshot.SavedGroups: set(),
     snapshot.SavedTask: {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
-        "warning", "step_bytes",
+        "warning", "step_bytes", "consenting",
     },
     snapshot.SavedStep: {"bookkeeping", "bounds"},
     snapshot.SavedMember: {"unacked"},

@@ -372,7 +372,7 @@ class Consumer:
             # Short of the end, the batches within `ack_lag` may only have been read ahead.
             if due := self._due(0 if self.ended else self._options.ack_lag) if ack else []:
                 await asyncio.sleep(0)  # as in `prepare`
-            steps = await self._pop(due)
+            steps = await self._pop(due) if due else ()
         except Timeout:
             await self.leave(lost=True)
             raise

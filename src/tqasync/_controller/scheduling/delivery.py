@@ -29,6 +29,7 @@ from tqasync._controller.state import Ledger, Partition, Step, facts
 from tqasync._controller.state.bookkeeping import read_bytes
 from tqasync._controller.state.task import LEASED, READY, WAITING, RowChanges
 from tqasync._schema import Field
+from tqasync.protocols import Ids
 
 _EXTRA_BYTES = 4 << 20  # of the extra steps that one member is offered
 _EXTRA_BOOKKEEPING = 16 << 20  # of a task's extra steps
@@ -49,6 +50,7 @@ class Delivery:
         self._active: dict[Member, None] = {}  # quick members that have just begun a step
         self._extended: Member | None = None  # the last one that was given extra steps
         self._outdated: list[Step] | None = None  # to undo once all consent has ended
+        self._returned: list[Ids] = []  # rows that are to go before theirs
         self._most_extra = wire.MAX_AHEAD  # which grows again slowly after some were undone
         self._steps_that_fit = 1  # as extra ones, if they are like those last offered
 
@@ -120,6 +122,16 @@ class Delivery:
             if not np.isin(np.concatenate([step.ids for step in extra]), changed).any():
                 return
         self.take_back()
+        if self._outdated:  # a sampler puts the rows that came back last first
+            self._returned += changes.returned
+            changes.returned.clear()
+
+    def pass_on_returned(self) -> bool:
+        """Let the sampler have the rows that waited for the extra steps. Returns if any did."""
+        returned, self._returned = self._returned, []
+        if returned and self._task.changes:
+            self._task.changes.returned[:0] = returned
+        return bool(returned)
 
     def _extra_steps(self) -> list[Step]:
         """The unstarted steps beyond `prefetch`, unless asking for one explains them."""
@@ -152,7 +164,7 @@ class Delivery:
         if steps:  # with those that were formed since, to keep the order
             later = (step for step in task.steps_in(steps[0].cohort) if step.id >= steps[0].id)
             steps = [step for step in later if step.number is None]
-        return membership.undo(steps) | membership.undo_invalid()
+        return self.pass_on_returned() | membership.undo(steps) | membership.undo_invalid()
 
     def restore(self, *, may_extend: bool) -> None:
         """Take over from an earlier controller. Its members have dropped their offers."""

@@ -170,6 +170,8 @@ class TaskScheduler:
             ):
                 self.membership.undo_draws()
                 delivery.note_changes(changes)
+            if self.idle:
+                delivery.pass_on_returned()
             if self.readiness and self.readiness.refresh() and self.membership.undo_invalid():
                 continue
             if self.membership.held and self.membership.stop_holding():

@@ -39,10 +39,11 @@ async def test_a_wrong_token_is_refused_and_the_queue_goes_on(tq, token):
 
 async def test_every_route_needs_the_token(tq):
     address = Address.parse(tq.address)
-    paths = ["/control", "/unit", *(f"/blobs/{verb}" for verb in ("put", "get", "delete", "list"))]
+    sockets = ["/control", "/blobs"]
+    paths = [*sockets, "/unit", *(f"/blobs/{verb}" for verb in ("put", "get", "delete", "list"))]
     async with aiohttp.ClientSession() as session:
         for path in paths:
-            method = "GET" if path == "/control" else "POST"
+            method = "GET" if path in sockets else "POST"
             async with session.request(method, address.url(path)) as response:
                 assert response.status == 401
 

@@ -109,8 +109,7 @@ class FrameSocket(asyncio.Protocol):
         self._reader, queued, self._queued = reader, self._queued, []
         try:
             if queued:
-                if not self._transport.is_closing():
-                    self._transport.resume_reading()
+                self._resume_reading()
                 reader(queued)
                 del queued
             while not (self._error or self._is_delegated):
@@ -129,6 +128,11 @@ class FrameSocket(asyncio.Protocol):
                 self._closing.cancel()
                 await asyncio.wait([self._closing])
 
+    def discard_frames(self) -> None:
+        """Read past all further frames, so that closing need not wait for its timeout."""
+        self._reader, self._queued = _ignore, []
+        self._resume_reading()
+
     def close_soon(self) -> None:
         """Start to close the socket, which ends `read`."""
         self._closing = self._closing or asyncio.create_task(self.websocket.close())
@@ -142,6 +146,10 @@ class FrameSocket(asyncio.Protocol):
             self._transport.pause_reading()
         self._queued += frames
         self._changed.set()
+
+    def _resume_reading(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     # The transport's callbacks
 

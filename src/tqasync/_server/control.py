@@ -25,28 +25,31 @@ _SESSION_ID = re.compile("[A-Za-z0-9]{1,63}")
 def control_route(
     driver: ControllerDriver, welcome: wire.Welcome, settings: Settings
 ) -> web.RouteDef:
+    max_size = max_frame_size(welcome.limits)
+
     async def handle(request: web.Request) -> web.WebSocketResponse:
-        max_size = max_frame_size(welcome.limits)
-        socket = web.WebSocketResponse(max_msg_size=max_size, compress=False, timeout=0.5)
-        await socket.prepare(request)
+        websocket = web.WebSocketResponse(max_msg_size=max_size, compress=False, timeout=0.5)
+        await websocket.prepare(request)
         with suppress(ConnectionError):
             try:
-                await handshake(
-                    FrameSocket(socket, request.transport, max_size), watch_peer(request)
+                await serve(
+                    FrameSocket(websocket, request.transport, max_size), watch_peer(request)
                 )
             except DecodeError as error:
                 logger.warning("closed a connection from %s: %s", request.remote, error)
-                await socket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
-        return socket
+                await websocket.close(code=WSCloseCode.UNSUPPORTED_DATA)  # so that it is not resent
+        return websocket
 
-    async def handshake(socket: FrameSocket, watch: PeerWatch) -> None:
-        hello = wire.decode_as(wire.Hello, await socket.receive())
-        if refusal := _check_hello(driver, hello, welcome.limits):
-            socket.send(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
-        else:
-            await driver.serve(
-                hello, welcome, socket, watch, settings.grace_policy(hello.process_id)
-            )
+    async def serve(socket: FrameSocket, watch: PeerWatch) -> None:
+        try:
+            hello = wire.decode_as(wire.Hello, await socket.receive())
+            if refusal := _check_hello(driver, hello, welcome.limits):
+                socket.send(msgpack.encode(wire.Refusal(wire.ErrorInfo.of(refusal))))
+            else:
+                grace = settings.grace_policy(hello.process_id)
+                await driver.serve(hello, welcome, socket, watch, grace)
+        finally:
+            socket.discard_frames()
 
     return web.get("/control", handle)
 

@@ -21,7 +21,7 @@ from tqasync._wire import FixedGroups
 from tqasync.errors import Error
 
 
-class BufferedPut(Struct):
+class BufferedPut(Struct, gc=False):
     """A put whose columns are copies."""
 
     request: WriteRequest

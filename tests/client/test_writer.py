@@ -19,7 +19,16 @@ from tests.client.test_cuda_streams import FORMS, VALUES, Rollout, rows_of
 from tests.durable.controllers import restartable
 from tests.logs import capture_warnings
 from tests.proxy import proxy_to
-from tqasync import ConfigError, Disconnected, Full, SchemaError, Sealed, Timeout
+from tqasync import (
+    ConfigError,
+    Disconnected,
+    Full,
+    SchemaError,
+    Sealed,
+    StreamingDataLoader,
+    StreamingDataset,
+    Timeout,
+)
 
 ROW = 1032  # the bytes of one of `rows`
 
@@ -437,23 +446,33 @@ async def test_a_buffered_row_has_the_version_of_the_time_of_its_put(tq):
     assert (await tq.find("p", keys=["old", "a", "b"])).versions == (1, 2, 3)
 
 
-async def test_a_writer_follows_the_versions_that_others_set_and_a_deletion(tq):
-    async def put_until_the_version_is(version):
-        while True:
-            await writer.put(rows([0]))
-            await writer.flush()
-            if (await tq.find("p")).versions[-1] == version:
-                return
+async def put_until_the_version_is(version, tq, writer):
+    while True:
+        await writer.put(rows([0]))
+        await writer.flush()
+        if (await tq.find("p")).versions[-1] == version:
+            return
 
+
+async def test_a_writer_follows_the_versions_that_others_set_and_a_deletion(tq):
     async with tqasync.connect(tq.address) as own, own.writer("p") as writer:
         await tq.set_version("p", 5)
-        await put_until_the_version_is(5)
+        await put_until_the_version_is(5, tq, writer)
         await tq.delete("p")
         await writer.put(rows([0]))
         await writer.flush()
         assert (await tq.find("p")).versions == (0,)
         await tq.set_version("p", 1)
-        await put_until_the_version_is(1)
+        await put_until_the_version_is(1, tq, writer)
+
+
+async def test_a_writer_follows_the_version_of_a_restore(tq, tmp_path):
+    await tq.set_version("p", 7)
+    await tq.checkpoint(tmp_path)
+    await tq.delete("p")
+    async with tq.writer("p") as writer:
+        await tq.restore(tmp_path)
+        await put_until_the_version_is(7, tq, writer)
 
 
 # Failures
@@ -533,9 +552,12 @@ def test_threads_share_a_blocking_writer_that_makes_them_wait():
             assert [n for n in received.result() if n % 3 == first] == list(range(first, 90, 3))
 
 
-def test_a_blocking_stage_acks_no_step_whose_outputs_are_refused():
+@pytest.mark.parametrize("has_loader", [False, True])
+def test_a_blocking_stage_acks_no_step_whose_outputs_are_refused(has_loader):
     def stage():
-        with tq.writer("out") as writer, stream(tq, 2) as batches:
+        dataset = StreamingDataset(tq.address, "p", task="t", fields=["n", "x"], batch_size=2)
+        batches = StreamingDataLoader(dataset) if has_loader else stream(tq, 2)
+        with tq.writer("out") as writer, batches:
             for batch, _ in batches:
                 writer.put(batch)
 

@@ -212,6 +212,7 @@ class Talker:
                 wire.DropGroup(id, partition, id // 4),
                 wire.SetVersion(id, partition, id // 30),
                 wire.WaitVersion(id, partition, rng.randrange(4), maybe(1.0)),
+                wire.WatchVersion(id, partition, maybe(rng.randrange(4))),
                 wire.WatchVersion(id, partition, maybe(0)),
                 wire.Cancel(max(id - rng.randrange(10), 0)),
                 wire.Discard([rng.choice(self.words)]),

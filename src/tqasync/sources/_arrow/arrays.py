@@ -55,6 +55,12 @@ def unwrap(array: Any) -> Any:
     return array
 
 
+def chunks_of(array: Any) -> list[Any]:
+    """The unwrapped chunks of an array, of which there is at least one."""
+    is_chunked = isinstance(array, pa.ChunkedArray) and array.num_chunks
+    return list(map(unwrap, array.chunks if is_chunked else [array]))
+
+
 def flatten(lists: Any) -> Any:
     """The items of all lists that are not null, as one array."""
     if isinstance(lists.type, _WITH_OFFSETS) and len(lists) and not lists.null_count:
@@ -76,20 +82,15 @@ def has_nulls(array: Any) -> bool:
 
 
 def numbers_of(array: Any, dtype: str) -> NDArray[Any]:
-    """A copy of an array of numbers that has no nulls."""
-    if not len(array):
-        return np.empty(0, dtype)
-    if types.is_boolean(array.type):
-        data, first = array.buffers()[1], array.offset
-        bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
-        return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)].astype(dtype)
-    return _view(array).astype(dtype)
+    """A copy of an array of numbers that has no nulls. Chunks are joined by that one copy."""
+    parts = [_view(chunk) for chunk in chunks_of(array) if len(chunk)]
+    return np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
 
 
 def offsets_of(lists: Any) -> Indices:
     """Where each list or map starts among the items of all, and where the last one ends."""
     if isinstance(lists.type, _WITH_OFFSETS) and len(lists):
-        offsets = numbers_of(lists.offsets, "int64")
+        offsets = _view(lists.offsets).astype(np.int64)
         offsets -= offsets[0]
         return offsets
     return np.append(0, numbers_of(pc.list_value_length(lists), "int64").cumsum())
@@ -113,8 +114,12 @@ def int64_array(values: Indices) -> Any:
 
 
 def _view(array: Any) -> NDArray[Any]:
-    stored = np.dtype(dtype_of(array.type))
-    return np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
+    """An array's numbers in place. Booleans are stored as bits, and so come as a copy."""
+    data, first, stored = array.buffers()[1], array.offset, np.dtype(dtype_of(array.type))
+    if stored.kind == "b":
+        bits = np.frombuffer(data, np.uint8)[first // 8 : (first + len(array) + 7) // 8]
+        return np.unpackbits(bits, bitorder="little")[first % 8 :][: len(array)]
+    return np.frombuffer(data, stored, len(array), first * stored.itemsize)
 
 
 def _take(array: Any, indices: Any) -> Any:

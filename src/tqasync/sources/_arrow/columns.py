@@ -7,6 +7,7 @@ several files or blocks are joined, and `field_of` then makes a field of the res
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tqasync._codec.columns import ObjectColumn, RaggedColumn, StackedColumn
 from tqasync._schema import OBJECTS, Field, with_ragged_axis
 from tqasync.errors import SchemaError
 from tqasync.sources._arrow.arrays import has_nulls, is_list
-from tqasync.sources._arrow.decoders import Decoder, Numbers
+from tqasync.sources._arrow.decoders import Decoder, List, Number, Numbers
 from tqasync.sources._arrow.tensors import Shape, Tensor
 from tqasync.sources._arrow.types import RayObjects, Unknown, decoder_of
 from tqasync.sources._fields import is_exact_in_float64, join_fields
@@ -150,6 +151,17 @@ class Converter:
             for name, field in fields.items()
             if (position := positions.get(name)) is not None
         ]
+
+    @cached_property
+    def joins_chunks(self) -> bool:
+        """Whether it converts a table of chunks without having Arrow concatenate any.
+
+        That would take a second copy, and fails from 2 GiB on.
+        """
+        return all(
+            field.kind == "object" or {*map(type, decoder.walk())} <= {List, Number}
+            for _, _, decoder, field in self._columns
+        )
 
     def __call__(self, table: Any) -> dict[str, Any]:
         found = {}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tqasync._codec.columns import RaggedColumn
 from tqasync._schema import OBJECTS, Field
-from tqasync.sources._arrow.arrays import flatten, numbers_of, offsets_of, unwrap
+from tqasync.sources._arrow.arrays import chunks_of, flatten, numbers_of, offsets_of
 
 Numbers: TypeAlias = NDArray[Any] | RaggedColumn | list[NDArray[Any]]
 """Rows of numbers: dense, ragged on their first axis, or else an array for each."""
@@ -30,13 +30,14 @@ class Decoder:
 
     def values(self, array: Any) -> list[Any]:
         """The rows as Python's values."""
-        array = unwrap(array)
-        rows: list[Any] = array.to_pylist() if self.is_plain else self._values(array)
+        rows: list[Any] = []
+        for chunk in chunks_of(array):
+            rows += chunk.to_pylist() if self.is_plain else self._values(chunk)
         return rows
 
     def numbers(self, array: Any, dtype: str) -> Numbers:
         """A copy of rows that have no nulls. Only for a decoder whose field is numeric."""
-        return numbers_of(unwrap(array), dtype)
+        return numbers_of(array, dtype)
 
     def walk(self) -> Iterator["Decoder"]:
         """This decoder and all below it."""
@@ -99,12 +100,15 @@ class List(Nested):
             self.field = Field("ragged" if size < 0 else "dense", item.field.dtype, shape)
 
     def numbers(self, array: Any, dtype: str) -> Numbers:
-        array = unwrap(array)
-        items = self.children[0].numbers(flatten(array), dtype)
+        chunks = chunks_of(array)
+        items = self.children[0].numbers(pa.chunked_array(map(flatten, chunks)), dtype)
         assert isinstance(items, np.ndarray)
         if self.field.kind == "dense":
             return items.reshape(len(array), *self.field.shape)
-        return RaggedColumn(items, offsets_of(array))
+        offsets = list(map(offsets_of, chunks))
+        for before, after in pairwise(offsets):
+            after += before[-1]
+        return RaggedColumn(items, np.concatenate([[0], *(part[1:] for part in offsets)]))
 
     def _values(self, array: Any) -> list[Any]:
         items = iter(self.children[0].values(flatten(array)))

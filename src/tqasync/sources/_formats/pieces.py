@@ -130,11 +130,8 @@ class PieceReader(ABC):
     def read(self, rows: Indices) -> Chunk:
         if self._held.pid != os.getpid():  # a fork's lock may be held, and its files are shared
             self._held = PieceCache()
-        first, count = int(rows[0]), len(rows)
-        number = int(self.starts.searchsorted(first, "right")) - 1
-        if first + count <= self.starts[number + 1] and is_range(rows):  # as most reads are
-            piece = self._piece(number)
-            return self._chunk(piece, piece.batch.slice(first - self.starts[number], count), count)
+        if is_range(rows) and (chunk := self._read_range(int(rows[0]), len(rows))):
+            return chunk
         chunks, order = [], []
         for number, indices, within in route_rows(self.starts, rows):
             piece = self._piece(number)
@@ -163,6 +160,19 @@ class PieceReader(ABC):
         return Windowed(edges[pieces], np.diff(edges)[pieces], _WINDOW_PIECES, seed)
 
     # Reading
+
+    def _read_range(self, start: int, rows: int) -> Chunk | None:
+        """Read neighbouring rows with one copy, or return None if their pieces need a merge."""
+        first, last = (self.starts.searchsorted([start, start + rows - 1], "right") - 1).tolist()
+        piece = self._piece(first)
+        parts = [piece.batch.slice(start - self.starts[first], rows)]
+        if first == last:
+            return self._chunk(piece, parts[0], rows)
+        if self._groups[self._group_of[last]].file != piece.file or not piece.convert.joins_chunks:
+            return None
+        for number in range(first + 1, last + 1):
+            parts.append(self._piece(number).batch.slice(0, start + rows - self.starts[number]))
+        return self._chunk(piece, pa.Table.from_batches(parts), rows)
 
     def _chunk(self, piece: Piece, part: Any, rows: int) -> Chunk:
         """Convert a part of a piece. A column that its file lacks is its folder's, or else None."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tensordict import NonTensorStack, TensorDict
 
 import tqasync
-from tests.values import assert_same
+from tests.values import assert_same, jagged
 from tqasync._codec.column_encoder import ColumnEncoder, WriteKind
 from tqasync._codec.columns import NumberColumn, ObjectColumn, OptionalColumn, StackedColumn
 from tqasync._codec.encode import Encoder
@@ -30,6 +30,10 @@ COLUMNS = [
     *(torch.ones(2, 2, dtype=torch.bfloat16), torch.ones(2, 2, dtype=torch.float16)),
     *(torch.ones(2, requires_grad=True), torch.full((2,), 1j).conj(), torch.full((2,), 1j)),
     *(np.ones(2, np.float32), np.ones(2, ">f4"), np.ones((2, 2), np.int64), np.ones(2)),
+    jagged([torch.arange(2.0), torch.arange(3.0)]),
+    jagged([torch.ones(0, 2), torch.ones(3, 2)]),
+    jagged([torch.ones(1, 2), torch.ones(3, 2)]).transpose(1, 2),
+    torch.nested.nested_tensor_from_jagged(torch.arange(5.0), torch.tensor([1, 2, 4])),
     [torch.ones(2), torch.ones(3)],
     [torch.ones(2), np.ones(2, np.float32)],
     [torch.ones(2), [1.0, 2.0]],
@@ -71,13 +75,35 @@ def test_a_matched_column_is_stored_as_a_converted_one():
     for schema in schemas():
         encoder, converter = Encoder("p", schema, OBJECTS), ColumnEncoder("x", "p", schema, OBJECTS)
         for values in COLUMNS:
-            if encoded := encoder.encode_now({"x": values}, 2):
+            if encoded := encoder.encode_now({"x": values}):
                 expected = stored(converter.encode(values, WriteKind()))
                 assert stored(encoded.columns["x"]) == expected, (schema, values)
-                assert encoded.nbytes == len(expected[-1])
+                assert (encoded.rows, encoded.nbytes) == (2, len(expected[-1]))
                 matched.add((schema.fields["x"].kind, type(values)))
     arrays = itertools.product(["dense", "ragged"], [list, torch.Tensor, np.ndarray])
-    assert matched == {*arrays, ("object", list), ("object", ObjectColumn)}
+    others = ("ragged", type(jagged([torch.ones(1)]))), ("object", list), ("object", ObjectColumn)
+    assert matched == {*arrays, *others}
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "cause"),
+    [
+        ({"a": torch.ones(2), "b": torch.ones(1)}, {}, "'a' has 2, 'b' has 1"),
+        ({"a": [1.0], "b": np.ones(2, np.float32)}, {}, "'a' has 1, 'b' has 2"),
+        ({"a": [], "b": [1.0]}, {}, "'a' has 0, 'b' has 1"),
+        ({"a": torch.tensor(1.0), "b": torch.tensor(1.0)}, {}, "a single Tensor, not a column"),
+        ({"a": torch.ones(1), "b": torch.ones(1)}, {"keys": ["k", "l"]}, "data has 1, keys has 2"),
+        ({"c\x1fd": torch.ones(1)}, {}, "a field's name is a string"),
+        ({}, {}, "needs data, keys or tags"),
+    ],
+)
+async def test_data_with_known_names_is_still_refused_if_it_is_no_table(tq, data, arguments, cause):
+    for _ in range(2):
+        await tq.put("p", {"a": torch.ones(1), "b": torch.ones(1)})
+        await tq.put("p", {"c": {"d": torch.ones(1)}})
+    with pytest.raises(SchemaError, match=cause):
+        await tq.put("p", data, **arguments)
+    assert len(await tq.find("p")) == 4
 
 
 async def test_puts_of_the_same_fields_in_any_order_keep_each_value_in_its_field(tq):

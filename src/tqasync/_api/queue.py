@@ -56,6 +56,7 @@ class Queue:
         self._client = client
         self._address = address
         self._request = client.connection.request
+        self._encoder_of = client.writer.encoders.get
         self._writers = Writers(client)
 
     def __repr__(self) -> str:
@@ -167,7 +168,9 @@ class Queue:
             Timeout: The time ran out. Nothing was written.
             LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
-        request = put_request(partition, data, keys, tags, timeout, groups, group_size, version)
+        request = put_request(
+            partition, data, keys, tags, timeout, groups, group_size, version, self._encoder_of
+        )
         return await put(self._client, request, consumes)
 
     def writer(
@@ -291,7 +294,9 @@ class Queue:
             Timeout: The time ran out. Nothing was written.
         """
         writer, partition = self._client.writer, self._client.check_meta(meta).partition
-        write = build_request(partition, data, tags, None, timeout, len(meta))
+        write = build_request(
+            partition, data, tags, None, timeout, len(meta), self._encoder_of(partition)
+        )
         write.ids = target_ids(meta)
         write.origin = meta._lease_ref.task if meta._lease_ref else None
         # A restore may come during the upload.

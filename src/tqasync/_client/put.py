@@ -36,8 +36,13 @@ async def put(
 
 def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written) -> BatchMeta:
     """The meta of a put. New rows skip `build_meta`, which would pack their ids and unpack them."""
-    rows, grouping, form, first = request.rows, request.grouping, request.form, written.first
-    assert form is not None
+    assert request.encoded is not None
+    rows, grouping, form, first = (
+        request.rows,
+        request.grouping,
+        request.encoded.form,
+        written.first,
+    )
     if written.row_metadata:
         return client.build_meta(request.partition, written.row_metadata, form.fields)
     return BatchMeta(
@@ -135,7 +140,10 @@ class Group:
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
         version = self.version if version is None else version
-        request = put_request(self.partition, data, keys, tags, None, None, None, version)
+        encoder_of = self._client.writer.encoders.get
+        request = put_request(
+            self.partition, data, keys, tags, None, None, None, version, encoder_of
+        )
         request.grouping, request.group_key = self._admitted.group, self.key
         self._puts.add(finished := asyncio.Event())
         try:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import Struct
+from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tqasync._codec.column_encoder import ColumnEncoder, EncodedColumn, WriteKind, item_bytes
@@ -19,7 +20,17 @@ from tqasync._codec.columns import ObjectColumn, OptionalColumn
 from tqasync._codec.numbers import PACKED_DTYPES, pack_numbers
 from tqasync._codec.objects import ObjectCodec, utf8_of
 from tqasync._codec.tensors import ARRAYS
-from tqasync._schema import OBJECTS, Field, Inference, Schema, field_keys, parents_of, show_field
+from tqasync._codec.torch_private import jagged_parts
+from tqasync._schema import (
+    OBJECTS,
+    Field,
+    Inference,
+    Schema,
+    are_flat,
+    field_keys,
+    parents_of,
+    show_field,
+)
 from tqasync._wire import CELL_WORDS, CHECK, OFFSET, SIZE, unpack_cells
 from tqasync.errors import SchemaError
 
@@ -52,6 +63,7 @@ class WriteForm:
         self.changes_schema = not schema.has(fields, inferred)
         self.widens = bool(schema.widened_by(fields))
         self.keys = field_keys(fields)
+        self.is_flat = bool(fields) and are_flat(fields)
 
 
 class Encoded(Struct, gc=False):
@@ -82,19 +94,23 @@ class Encoder:
         self._forms: dict[tuple[object, ...], WriteForm] = {}
         self._by_names: dict[tuple[str, ...], tuple[WriteForm, list[_ColumnMatcher]]] = {}
 
-    def encode_now(self, columns: dict[str, Any], rows: int) -> Encoded | None:
+    def encode_now(self, columns: dict[Any, Any], rows: int = 0) -> Encoded | None:
         """Encode columns that already have their fields' types, or else return None.
 
-        This is quick at any size, since it copies no array.
+        This is quick at any size, since it copies no array. Without `rows` the columns may be a
+        user's own, unchecked: those that match have known names and one length.
         """
         names = tuple(columns)
         if not (known := self._by_names.get(names) or self._prepare(names)):
             return None
         form, matchers = known
+        if not (rows or form.is_flat):
+            return None
         encoded, nbytes = columns.copy(), 0  # which keeps their order
         for matcher in matchers:
             name = matcher.name
-            if (column := matcher.encode(columns[name])) is None:
+            column, length = matcher.encode(columns[name])
+            if column is None or length != (rows := rows or length):
                 matchers.remove(matcher)
                 matchers.insert(0, matcher)  # so that the next such write wastes no work
                 return None
@@ -111,7 +127,8 @@ class Encoder:
         for name, values in columns.items():
             matcher = self._matchers.get(name)
             try:
-                column = (matcher and matcher.encode(values)) or self._convert(name, values, kind)
+                matched = matcher.encode(values)[0] if matcher else None
+                column = matched or self._convert(name, values, kind)
             except SchemaError as error:
                 raise self._error(name, str(error), kind) from error.__cause__
             encoded[name], fields[name] = column, column.field
@@ -125,8 +142,9 @@ class Encoder:
     def _prepare(self, names: tuple[str, ...]) -> "tuple[WriteForm, list[_ColumnMatcher]] | None":
         """Prepare for writes that leave these fields as they are. None if the schema lacks one."""
         schema, matchers = self.schema, self._matchers
-        if not all(map(schema.fields.__contains__, names)):
-            return None
+        for name in names:
+            if type(name) is not str or name not in schema.fields:
+                return None
         for name in names:
             if name not in matchers:
                 matchers[name] = _ColumnMatcher(name, schema)
@@ -168,7 +186,8 @@ class Encoder:
 class _ColumnMatcher:
     """Encodes the columns that need no conversion for one field, and cannot change its type.
 
-    Those are a plain array, and a short list of arrays, of Python's numbers or of strings.
+    Those are a plain array, and a few rows of a jagged tensor or of a list of arrays, of Python's
+    numbers or of strings.
     """
 
     def __init__(self, name: str, schema: Schema) -> None:
@@ -178,6 +197,7 @@ class _ColumnMatcher:
         self._holds_objects = field == OBJECTS
         self._ragged = field.kind == "ragged"
         self._shape = field.shape[self._ragged :]  # after the axis of rows, and the ragged one
+        self._axes = 1 + len(field.shape)
         self._bits = inference.bits if inference else 0
         is_open = inference and (inference.basis == "empty" or name in schema.declared.dtypes)
         holds_numbers = not (self._holds_objects or is_open or -1 in self._shape)
@@ -192,39 +212,58 @@ class _ColumnMatcher:
                 self._tensor_dtype = vars(torch).get(field.dtype)
                 self._array_dtype = np.dtype(field.dtype)
 
-    def encode(self, values: Any) -> EncodedColumn | None:
-        """Encode a column, or return None if it does not match."""
-        if isinstance(values, list):
-            return self._encode_list(values) if 0 < len(values) <= _FEW_ROWS else None
-        data, shape = self._bytes_of(values)
-        if data is None:
-            return None
-        if not self._ragged:
-            if shape[1:] == self._shape:
-                return EncodedColumn(self._field, [data], None, self._inference)
-        elif len(shape) > 1 and shape[2:] == self._shape:
-            return EncodedColumn(self._field, [data], [shape[1]] * shape[0], self._inference)
-        return None
-
-    def _bytes_of(self, values: Any) -> tuple[memoryview | None, tuple[int, ...]]:
-        """The bytes and shape of a plain, contiguous array of the field's dtype; else None."""
-        kind = type(values)
+    def encode(self, values: Any) -> tuple[EncodedColumn | None, int]:
+        """Encode a column, and count its rows. None if it does not match."""
         try:
-            if kind is torch.Tensor and values.dtype is self._tensor_dtype:
-                values = values.numpy()
-            elif kind is torch.Tensor and values.dtype is self._viewed_dtype:
-                return values.view(torch.uint8).numpy().data.cast("B"), values.shape
-            elif kind is not np.ndarray or values.dtype is not self._array_dtype:
-                return None, ()
-            return values.data.cast("B"), values.shape
-        except (TypeError, RuntimeError):  # empty, strided, sparse, on a device, or in a graph
-            return None, ()
+            if (view := self._view_of(values)) is None:
+                return self._encode_rows(values)
+            shape: Any = view.shape
+            if len(shape) != self._axes or (
+                self._shape and shape[1 + self._ragged :] != self._shape
+            ):
+                return None, 0
+            rows = shape[0]
+            sizes = [shape[1]] * rows if self._ragged else None
+            return EncodedColumn(self._field, [view.cast("B")], sizes, self._inference), rows
+        except (TypeError, RuntimeError):  # an array is empty, strided, sparse, or in a graph
+            return None, 0
+
+    def _view_of(self, values: Any) -> memoryview | None:
+        """The memory of a plain array of the field's dtype. None for any other value."""
+        array: NDArray[Any]
+        if type(values) is torch.Tensor and values.is_cpu:
+            if values.dtype is self._tensor_dtype:
+                array = values.numpy()
+            elif values.dtype is self._viewed_dtype:
+                array = values.view(torch.int16 if values.itemsize == 2 else torch.uint8).numpy()
+            else:
+                return None
+        elif type(values) is np.ndarray and values.dtype is self._array_dtype:
+            array = values
+        else:
+            return None
+        return array.data
+
+    def _encode_rows(self, rows: Any) -> tuple[EncodedColumn | None, int]:
+        kind = type(rows)
+        if kind is not list and not (kind is ObjectColumn and self._holds_objects):
+            parts = jagged_parts(rows, _FEW_ROWS) if self._ragged else None
+            return self._encode_jagged(*parts) if parts else (None, 0)
+        if not 0 < len(rows) <= _FEW_ROWS:
+            return None, 0
+        encode = self._encode_strings if self._holds_objects else self._encode_list
+        return encode(rows), len(rows)
+
+    def _encode_jagged(self, values: Any, offsets: list[int]) -> tuple[EncodedColumn | None, int]:
+        view = self._view_of(values)
+        if view is None or (view.shape or ())[1:] != self._shape:
+            return None, 0
+        sizes = [stop - start for start, stop in pairwise(offsets)]
+        if offsets[0] or offsets[-1] != len(view) or min(sizes, default=-1) < 0:
+            return None, 0
+        return EncodedColumn(self._field, [view.cast("B")], sizes, self._inference), len(sizes)
 
     def _encode_list(self, rows: list[Any]) -> EncodedColumn | None:
-        if self._holds_objects:
-            return self._encode_strings(rows) if type(rows) in (list, ObjectColumn) else None
-        if type(rows) is not list:
-            return None
         kind, field, inference, ragged = type(rows[0]), self._field, self._inference, self._ragged
         if not (ragged or kind in ARRAYS):
             data = self._pack(rows, _FEW_ROWS)
@@ -232,10 +271,9 @@ class _ColumnMatcher:
         buffers: list[memoryview] = []
         sizes: list[int] = []
         for row in rows:
-            shape: tuple[int, ...]
-            if kind is not list:
-                data, shape = self._bytes_of(row)
-            elif type(row) is list:
+            if kind is not list and (view := self._view_of(row)) is not None:
+                data, shape = view.cast("B"), view.shape or ()
+            elif kind is list and type(row) is list:
                 data, shape = self._pack(row, _FEW_NUMBERS // len(rows)), (len(row),)
             else:
                 return None

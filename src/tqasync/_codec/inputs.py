@@ -37,10 +37,12 @@ logger = logging.getLogger("tqasync.codec.inputs")
 
 Data: TypeAlias = TensorDictBase | Mapping[Any, Any]
 
-_PLAIN = (dict, TensorDict)
 _TYPED = (NumberColumn, ObjectColumn, RaggedColumn, StackedColumn)
 
 _WHOLE_ARRAY = "each row gets the whole array"
+
+PLAIN_TABLES: Final = (dict, TensorDict)
+"""The types of data whose `items` are their columns, with nothing to convert."""
 
 MANY_ROWS: Final = 1 << 16
 """From this many rows on, any Python loop over them holds up the event loop."""
@@ -50,7 +52,7 @@ def columns_of(data: Data | None) -> tuple[dict[str, Any], int | None]:
     """The columns by flat name, and their number of rows, which is None without columns."""
     if data is None:
         return {}, None
-    if type(data) in _PLAIN and (rows := _rows_of_plain(flat := dict(data.items()))):
+    if type(data) in PLAIN_TABLES and (rows := _rows_of_plain(flat := dict(data.items()))):
         return flat, rows
     if not (isinstance(data, Mapping) or is_tensor_collection(data)):
         raise SchemaError(
@@ -99,7 +101,7 @@ def _flatten(
         inner = descend(data, ancestors)
     except NestingError as error:
         raise SchemaError(f"field {path[0]!r:.80} {error}") from None
-    is_lazy = type(data) not in _PLAIN and _is_lazy_stack(data)
+    is_lazy = type(data) not in PLAIN_TABLES and _is_lazy_stack(data)
     items: Any = _stacked_columns(data) if is_lazy else data
     for key, column in items.items():
         try:
@@ -117,7 +119,7 @@ def _flatten(
             or isinstance(column, _TYPED)
         ):
             columns[name] = column
-        elif kind in _PLAIN:
+        elif kind in PLAIN_TABLES:
             _flatten(column, parts, inner, columns, series)
         elif is_non_tensor(column):
             if not column.batch_dims:

@@ -50,6 +50,18 @@ def blank_jagged(offsets: torch.Tensor, dtype: torch.dtype, tail: Sequence[int])
     return cast(torch.Tensor, blank)
 
 
+def jagged_parts(value: Any, max_rows: int) -> tuple[torch.Tensor, list[int]] | None:
+    """The values and offsets of a few rows on the CPU that lie end to end on their first axis.
+
+    None for any other value. The public `values` goes through a dispatch in Python, which costs
+    more than the rest of a small put.
+    """
+    if type(value) is not NestedTensor or value._lengths is not None or value._ragged_idx != 1:
+        return None
+    is_small = value._size[0] <= max_rows and value._offsets.is_cpu
+    return (value._values, value._offsets.tolist()) if is_small else None
+
+
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold the memory of a sparse, strided nested or plain tensor.
 

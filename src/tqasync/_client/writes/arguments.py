@@ -10,8 +10,8 @@ from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._codec.columns import PartialTable
 from tqasync._codec.cuda_streams import Streams
-from tqasync._codec.encode import WriteForm
-from tqasync._codec.inputs import Data, columns_of
+from tqasync._codec.encode import Encoded, Encoder
+from tqasync._codec.inputs import PLAIN_TABLES, Data, columns_of
 from tqasync._codec.tags import encode_tags
 from tqasync._codec.tensors import declared_name
 from tqasync._schema import Declaration, FieldKey, field_name
@@ -45,7 +45,7 @@ class WriteRequest(Struct):
     reserves: bool = False  # its room before it is stored, however small it is
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
-    form: WriteForm | None = None  # known once it is written
+    encoded: Encoded | None = None  # for the cached schema
 
 
 def declared_types(
@@ -107,11 +107,13 @@ def put_request(
     groups: Sequence[str | int] | None,
     group_size: int | None,
     version: int | None,
+    encoder_of: Callable[[str], Encoder] | None = None,
 ) -> WriteRequest:
-    """Check the arguments of a put, and build its write."""
+    """Check the arguments of a put, and build its write. `encoder_of` gives a partition's."""
     if type(partition) is not str or not partition:
         partition = checks.name("partition", partition)
-    request = build_request(partition, data, tags, keys, timeout)
+    encoder = encoder_of(partition) if encoder_of else None
+    request = build_request(partition, data, tags, keys, timeout, None, encoder)
     if groups is not None or group_size is not None:
         request.grouping = grouping = _fixed_groups(groups, group_size)
         if (given := len(grouping.keys)) != (rows := request.rows):
@@ -128,24 +130,35 @@ def build_request(
     keys: Sequence[str] | None,
     timeout: float | None,
     rows: int | None = None,
+    encoder: Encoder | None = None,
 ) -> WriteRequest:
-    """Build a write, and check that data, tags, keys and updated `rows` agree in number."""
+    """Build a write, and check that data, tags, keys and updated `rows` agree in number.
+
+    Data that matches a form of the `encoder` is checked and encoded in one pass.
+    """
     keys = None if keys is None else _unique_keys(keys)
     is_list = tags is None or type(tags) is list
     if not is_list and (isinstance(tags, Mapping | str) or not isinstance(tags, Iterable)):
         raise SchemaError("tags must be a list with one dict per row")
-    columns, count = columns_of(data)
+    encoded, count = None, None
+    if encoder and data is not None and type(data) in PLAIN_TABLES:
+        encoded = encoder.encode_now(columns := dict(data.items()))
+    if encoded:
+        count = encoded.rows
+    else:
+        columns, count = columns_of(data)
     limit = None if timeout is None else checks.seconds("timeout", timeout)
-    encoded = None if tags is None else encode_tags(tags)
+    row_tags = None if tags is None else encode_tags(tags)
     if (
         not count
         or (rows is not None and rows != count)
         or (keys is not None and len(keys) != count)
-        or (encoded is not None and len(encoded) != count)
+        or (row_tags is not None and len(row_tags) != count)
     ):
-        count = _agreed_rows(partition, rows, count, keys, encoded)
+        count = _agreed_rows(partition, rows, count, keys, row_tags)
         columns = columns if count else {}
-    request = WriteRequest(partition, columns, count, encoded, keys, None, None, limit)
+    request = WriteRequest(partition, columns, count, row_tags, keys, None, None, limit)
+    request.encoded = encoded
     if type(data) is PartialTable:
         request.absent = data.absent
     return request

@@ -111,7 +111,7 @@ class RowWriter:
         """Encode a write for the cached schema and send it; again, if that schema proves stale."""
         self._connection.check()
         while True:
-            encoded = self.encode_now(request) or await self.encode(request)
+            encoded = request.encoded or self.encode_now(request) or await self.encode(request)
             if self._ordered and (request.keys or request.ids) and not request.cuda_streams:
                 async with self._in_order():  # since it may replace their values
                     pass
@@ -126,8 +126,9 @@ class RowWriter:
             finally:
                 self._writes -= 1
             if isinstance(reply, wire.Written):
-                request.form = encoded.form
+                request.encoded = encoded
                 return reply
+            request.encoded = None
 
     # Encoding
 

@@ -95,7 +95,7 @@ def test_lone_puts_reach_the_sampler_together_once_they_fill_a_step(monkeypatch)
         assert not stream.begun
         client.send(write, lambda written: None)
     assert [row["x"] for row in client.driver.read(stream.begun[0].offer.layout)] == [*range(8)]
-    assert list(map(len, added)) == [1, 7]
+    assert list(map(len, added)) == [1, 1, 6]
 
 
 @pytest.mark.parametrize("compacts", [False, True])

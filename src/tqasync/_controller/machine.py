@@ -88,6 +88,7 @@ class StateMachine:
         self.sessions = sessions = Sessions()
         self._outbox: list[tuple[str, wire.Message]] = []
         self._reclaiming = WaitQueue[str]()
+        self._follows_write = False  # whether the last message was a write
         # Of the messages since the last `run_until_idle`:
         self._advance_due = True  # whether any needs an advance
         self._postponing = False  # whether all, and at least one, are appends that need none
@@ -258,7 +259,9 @@ class StateMachine:
         if session is None:
             return
         ledger, self._postponing = self.ledger, False
-        if not (self._advance_due or type(message) is wire.Write):
+        # Only a series of writes gains by postponing, and a lone one has no time to lose.
+        follows_write, self._follows_write = self._follows_write, type(message) is wire.Write
+        if not (self._advance_due or (follows_write and self._follows_write)):
             self._stop_postponing()
         if session.requests_over_backlog > 2 * ledger.limits.max_requests:
             self._end_session(session, "went on asking, and read no answer")

@@ -30,6 +30,9 @@ class TimerQueue:
         return self._timers[0].when if self._timers else math.inf
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
+        if 2 * self._cancelled > len(self._timers):
+            self._timers = sorted([timer for timer in self._timers if timer.action])
+            self._cancelled = 0
         self._started += 1
         timer = Timer(when, self._started, action)
         heapq.heappush(self._timers, timer)
@@ -41,18 +44,15 @@ class TimerQueue:
             self._soon[action] = self.at(math.nextafter(self.now, math.inf), action)
 
     def cancel(self, timer: Timer | None) -> None:
-        if timer is None or timer.action is None:
-            return
-        timer.action = None
-        self._cancelled += 1
-        if 2 * self._cancelled > len(self._timers):
-            self._timers = sorted([timer for timer in self._timers if timer.action])
-            self._cancelled = 0
+        if timer and timer.action:
+            timer.action = None
+            self._cancelled += 1
 
     def fire_one(self) -> bool:
         """Run the earliest action that is due, and say whether there was one."""
-        while self._timers and self._timers[0].when <= self.now:
-            timer = heapq.heappop(self._timers)
+        timers = self._timers
+        while timers and (timers[0].when <= self.now or not timers[0].action):
+            timer = heapq.heappop(timers)
             action, timer.action = timer.action, None
             if action:
                 action()

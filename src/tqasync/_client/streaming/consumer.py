@@ -27,8 +27,6 @@ from tqasync.meta import BatchMeta
 
 logger = logging.getLogger("tqasync.client.reading.consumer")
 
-_TURNS_TO_HEAR = 3  # of the event loop, by which a message in the socket has been handled
-
 
 @dataclass(slots=True)
 class _UnackedStep:
@@ -129,11 +127,9 @@ class Consumer:
         self._pace.stop(ends_step=not self._batches)
         due = self._due(self._options.ack_lag)
         if due or self._consent:
-            # This lets a write begin whose task the loop's body has only just created, and an
-            # eviction or a recall arrive.
-            hears = self._consent and self._pace.ahead and not self._pace.is_brief
-            for _ in range(_TURNS_TO_HEAR if hears else 1):
-                await asyncio.sleep(0)
+            await asyncio.sleep(0)  # lets a write begin whose task the loop body has just created
+        if self._consent and not self._batches:
+            await asyncio.sleep(0)  # by now an eviction or a recall in the socket has been read
         ack = await self._pop(due) if due else ()
         if ack and (self._batches or self._next or self._begun):
             self._send_ack(ack)
@@ -227,7 +223,7 @@ class Consumer:
 
     async def _begin_step(self, ack: tuple[int, ...]) -> bool:
         """Begin the next step, and queue its batches once they are read. False at the end."""
-        if self._begun is None and self._consent and self._pace.ahead and not self._next:
+        if self._consent and self._pace.ahead and not (self._begun or self._next or self._left):
             self._begun = self._consent.popleft()
             self._send_ack(ack, self._begun.step)
         reply = self._begun or await self._request_next(ack)
@@ -377,7 +373,6 @@ class Consumer:
             await self.leave(lost=True)
             raise
         self._left = True
-        self._consent.clear()
         if ack and self.ended:
             self._tracker.clear_lag()
         try:
@@ -399,7 +394,6 @@ class Consumer:
         if self._left or self._joined is None:
             return
         self._left = True
-        self._consent.clear()
         connection, key = self._connection, self._options.key
         lagging = tuple(unacked.step for unacked in self._unacked) if self.ended else ()
         if lagging and not in_order and not connection.error:

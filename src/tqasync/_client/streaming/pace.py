@@ -7,7 +7,6 @@ from tqasync._wire import MAX_AHEAD
 _QUICK = 0.005  # seconds that a quick step takes on average
 _PAUSE = 0.010  # seconds, after which any one step is followed by a round trip
 _MOMENT = 0.050  # seconds of work that a quick consumer is offered ahead
-_BRIEF = 0.0005  # seconds, in which little can have happened at the controller
 _WEIGHT = 0.25  # of the latest step
 
 
@@ -21,9 +20,6 @@ class Pace:
         self._mean = self._seconds = 0.0
         self.ahead = 0
         """How many steps it takes in a moment, or 0 unless they are quick."""
-
-        self.is_brief = False
-        """Whether its last step took next to no time."""
 
     def start(self) -> None:
         """Note that the loop is given a batch."""
@@ -41,7 +37,6 @@ class Pace:
         seconds, self._seconds = self._seconds, 0.0
         self._mean += _WEIGHT * (min(seconds, _MOMENT) - self._mean)
         self._warm_up -= 1
-        self.is_brief = seconds < _BRIEF
         if self._warm_up > 0 or seconds > _PAUSE or self._mean > _QUICK:
             self.ahead = 0
         elif self._mean * MAX_AHEAD < _MOMENT:

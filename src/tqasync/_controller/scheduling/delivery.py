@@ -147,9 +147,7 @@ class Delivery:
             self._outdated, self._most_extra = self._extra_steps(), 0
             for member in self._membership.members.values():
                 member.extra = 0
-                if member.record.consented and member.recalled_at is None:
-                    member.recalled_at = member.session.clock.now
-                    member.session.send(wire.Recall(member.stream, member.recalled_at))
+                _recall(member)
 
     def undo_outdated(self) -> bool:
         """Undo the steps that waited for the end of all consent. Returns whether any was."""
@@ -166,15 +164,17 @@ class Delivery:
             steps = [step for step in later if step.number is None]
         return self.pass_on_returned() | membership.undo(steps) | membership.undo_invalid()
 
+    def forget_extra_steps(self) -> None:
+        """Count the task's steps as ordinary ones, since the sampler that chose them has gone."""
+        self._extended, self._outdated, self._returned = None, None, []
+
     def restore(self, *, may_extend: bool) -> None:
         """Take over from an earlier controller. Its members have dropped their offers."""
         members = self._membership.members.values()
         if may_extend and self._allows_consent:
             self._extended = next(iter(members), None)
         for member in members:
-            if member.record.consented:
-                member.recalled_at = member.session.clock.now
-                member.session.send(wire.Recall(member.stream, member.recalled_at))
+            _recall(member)
 
     # Beginning
 
@@ -283,6 +283,12 @@ class Delivery:
         """Note that a member will begin no further step by the consent that it has."""
         if member.record.consented:
             self._ledger.apply(facts.ConsentChanged(self._task.key, member.stream, 0))
+
+
+def _recall(member: Member) -> None:
+    if member.record.consented and member.recalled_at is None:
+        member.recalled_at = member.session.clock.now
+        member.session.send(wire.Recall(member.stream, member.recalled_at))
 
 
 def _count_alike(steps: list[Step], share: int) -> int:

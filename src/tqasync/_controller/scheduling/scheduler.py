@@ -90,6 +90,7 @@ class TaskScheduler:
             self.readiness.close()
         self._ledger.note(facts.SamplerReplaced(self.task.key, anew=sampler is not None))
         self.readiness = None
+        self.delivery.forget_extra_steps()
         if sampler is not None:
             self.readiness = ReadinessTracker(self._ledger, self.partition, self.task, sampler)
 
@@ -469,7 +470,6 @@ class TaskScheduler:
         """
         partition, task = self.partition, self.task
         self.membership.rebuild(session_of)
-        self.delivery.restore(may_extend=bool(replayed and replayed.awaits_full_steps))
         try:
             if replayed:
                 self.readiness = ReadinessTracker(self._ledger, partition, task, replayed, fields)
@@ -483,6 +483,8 @@ class TaskScheduler:
         except ConfigError as error:
             self.fail(error)
         self.membership.reset_vacant_cohorts()
+        sampler = self.readiness and self.readiness.sampler
+        self.delivery.restore(may_extend=bool(sampler and sampler.awaits_full_steps))
 
     def restart_cohort(
         self, name: str, finished: Iterable[int], error: Error, *, others_too: bool

@@ -112,6 +112,13 @@ def test_a_call_is_judged_by_the_others(script, label, name, given, got, error, 
     assert script.kinds() == kinds
 
 
+@pytest.mark.parametrize(("unconfirmed", "kinds"), [(0, {"repeat"}), (1, set())])
+def test_a_step_may_come_again_until_its_ack_is_confirmed(script, unconfirmed, kinds):
+    script.call("scorer's end", "unscored", {"stream": "s"}, batch([], 1, unconfirmed=unconfirmed))
+    script.call("again", "unscored", {"stream": "new"}, batch([21]))
+    assert script.kinds() == kinds
+
+
 def test_a_step_may_come_again_if_one_rank_never_acked_it(script):
     script.call("rank 1's end", "samples", {"stream": 1}, error="LeaseLost")
     script.call("again", "samples", {"stream": "new"}, batch([11, 12]))

@@ -136,8 +136,18 @@ def streams(history, name):
 
 
 def acks(stream):
-    """By step: its delivery, and when the answer to the next request confirmed its ack."""
-    return {call.got["step"]: (call, later.ended) for call, later in pairwise(stream)}
+    """By step: its delivery, and when an answer of the controller confirmed its ack.
+
+    That is by the next call, unless that one began its step by consent.
+    """
+    confirmed, count = {}, 0
+    for index, later in enumerate(stream):
+        stop = index - later.got.get("unconfirmed", 0)
+        confirmed |= {
+            call.got["step"]: (call, later.ended) for call in stream[count : max(stop, 0)]
+        }
+        count = max(count, stop)
+    return confirmed
 
 
 def peers(history):

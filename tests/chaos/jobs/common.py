@@ -17,6 +17,7 @@ import numpy as np
 import tqasync
 from tests.chaos.history import Recorder
 from tests.chaos.rows import digest, random_payload
+from tqasync import _wire as wire
 from tqasync._net.address import Address
 from tqasync._server.service import run_service
 from tqasync._server.unit_process import run_unit
@@ -212,8 +213,14 @@ async def recorded(context, name, batches, **given):
 async def next_batch(context, name, batches, **given):
     with context.recorder.call(name, **given) as got:
         if item := await anext(batches, None):
-            got |= describe(*item)
+            got |= describe(*item) | {"unconfirmed": _unconfirmed_acks(batches)}
     return item
+
+
+def _unconfirmed_acks(stream):
+    """How many acks a quick stream has written that the controller has yet to confirm."""
+    sent = stream._consumer._connection.channel.unconfirmed(wire.ToController)
+    return sum(len(message.steps) for message in sent if isinstance(message, wire.Ack))
 
 
 def make_rows(context, sizes):

@@ -43,7 +43,7 @@ from tqasync.sources._records import copy_value
 
 logger = logging.getLogger("tqasync.feeds.hand")
 
-_BURST, _BURST_BYTES, _BURST_SECONDS = 32, 4 << 20, 0.02
+_BURST, _BURST_BYTES, _BURST_SECONDS = 32, 16 << 20, 0.05
 
 DEFAULT_CONCURRENCY = 4
 """How many calls of an async transform a process or an actor makes at once, unless it is told."""
@@ -211,7 +211,7 @@ class BatchProcessor:
             await self._client.writer.write(request)
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
-        by_size = min(self._config.buffer // 8, _BURST_BYTES) // (request.nbytes or 1)
+        by_size = min(self._config.buffer // 4, _BURST_BYTES) // (request.nbytes or 1)
         return int(min(_BURST, by_size, _BURST_SECONDS / (self._prepare_seconds or 1e-9)))
 
     async def checksum(self, job: Job) -> int:

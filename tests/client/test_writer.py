@@ -42,9 +42,9 @@ async def put_each(writer, numbers, **arguments):
         await writer.put(rows([n]), **arguments)
 
 
-async def fill(tq):
+async def fill(tq, held=0):
     """Fill partition "p", so that a writer's rows stay buffered until the result is cleared."""
-    await tq.declare("p", capacity=64 * ROW)
+    await tq.declare("p", capacity=held + 64 * ROW)
     return await tq.put("p", rows([-1] * 64))
 
 
@@ -149,6 +149,31 @@ async def test_rows_may_widen_a_field_and_bring_other_fields(tq):
             await writer.put({"x": [value]} if value else {"x": [value], "y": [1]})
     assert (await tq.get(await tq.find("p"))).get("x").tolist() == values
     assert len(await tq.find("p", fields=["y"])) == 1
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [torch.arange(6).view(n, -1) for n in (1, 2, 3, 1)] + [torch.arange(0).view(2, 0)],
+        [torch.arange(12).view(2, n, -1)[..., :2] for n in (1, 3, 2)],
+        [torch.ones(1, 2), torch.ones(2, 2, dtype=torch.float16), np.ones((1, 3), ">f4")],
+        [[[1, 2]], [[3], []], [torch.arange(2)], [[0.5]], [[4]]],
+    ],
+)
+async def test_puts_that_are_committed_together_mean_what_they_do_alone(tq, columns):
+    await tq.declare("plain", ragged=["ids"])
+    await tq.declare("p", ragged=["ids"])
+    for partition in ("p", "plain"):
+        await tq.put(partition, {"ids": columns[0]})
+    blocker = await fill(tq, held=(await tq.status()).partitions["p"].bytes)
+    async with tq.writer("p") as writer:
+        await writer.put(rows([0]), keys=["ahead"])
+        for column in columns:
+            await tq.put("plain", {"ids": column})
+            await writer.put({"ids": column})
+        await tq.clear(blocker)
+    await tq.clear(await tq.find("p", keys=["ahead"]))
+    assert await described(tq, "p") == await described(tq, "plain")
 
 
 async def test_a_tensor_stays_one_in_a_field_of_objects_and_in_an_error(tq):

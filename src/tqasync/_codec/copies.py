@@ -1,4 +1,4 @@
-"""Copies a put's columns, so that its caller may change them before they are encoded.
+"""Copies a put's columns, so that its caller may change them, and joins the copies of many puts.
 
 The values are copied, and not their encoding: that depends on a schema which may change before the
 commit, and a refused row goes back to its caller as it was given.
@@ -6,7 +6,7 @@ commit, and a refused row goes back to its caller as it was given.
 
 import copy
 import math
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tqasync._codec.columns import RaggedColumn
 from tqasync._codec.nesting import Ancestors, NestingError, descend
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import allocate, bytes_of, check_plain
+from tqasync._codec.tensors import allocate, bytes_of, check_plain, name_of
 from tqasync._codec.torch_private import JaggedOffsets
 from tqasync._schema import show_field
 from tqasync.errors import SchemaError
@@ -118,8 +118,7 @@ class ColumnCopier:
         else:  # a view with gaps between its rows
             rows = jagged.detach().unbind()
             values, sizes = torch.cat(rows, axis), [row.shape[axis] for row in rows]
-        bounds = torch.from_numpy(np.cumsum([0, *sizes]))
-        return JaggedOffsets(bounds, min(sizes), max(sizes)).jagged(self._tensor(values), axis + 1)
+        return _jagged_of(self._tensor(values), sizes, axis)
 
     def _object(self, value: Any) -> Any:
         """Copy a value as a reader would get it, which works for all that can be stored."""
@@ -143,3 +142,46 @@ def _view_of(tensor: torch.Tensor) -> NDArray[Any] | None:
 def with_tensors(columns: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
     """A `ColumnCopier`'s copies, with its `tensors` as tensors again."""
     return columns | {name: torch.from_numpy(columns[name]) for name in tensors}
+
+
+def join_columns(puts: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Join the copies of some puts of the same fields, converting nothing. None if they differ.
+
+    The result means the same as the puts only where it already has its fields' types.
+    """
+    joined = {}
+    for name in puts[0]:
+        parts = [columns[name] for columns in puts]
+        kinds = set(map(type, parts))
+        if kinds == {list}:
+            joined[name] = list(chain.from_iterable(parts))
+        elif kinds == {np.ndarray} and (column := _join_arrays(parts)) is not None:
+            joined[name] = column
+        else:
+            return None
+    return joined
+
+
+def _join_arrays(arrays: list[NDArray[Any]]) -> Any:
+    """Join columns whose rows differ at most in their length, and are then ragged; else None."""
+    dtype, shapes = arrays[0].dtype, [array.shape for array in arrays]
+    tail = shapes[0][2:]
+    if {(array.dtype, array.ndim) for array in arrays} != {(dtype, len(shapes[0]))}:
+        return None
+    if name_of(dtype) == "object" or not dtype.isnative or 0 in tail:
+        return None
+    if len(shapes[0]) > 2 and {shape[2:] for shape in shapes} != {tail}:
+        return None
+    # Not `np.concatenate`, which gives up the GIL for each array, and then waits for the producer.
+    items = np.frombuffer(bytearray().join(arrays), dtype)  # type: ignore[arg-type]
+    if len(shapes[0]) == 1:
+        return items
+    sizes = [shape[1] for shape in shapes for _ in range(shape[0])]
+    if min(sizes) == max(sizes):
+        return items.reshape(len(sizes), sizes[0], *tail)
+    return _jagged_of(torch.from_numpy(items.reshape(-1, *tail)), sizes, 0)
+
+
+def _jagged_of(values: torch.Tensor, sizes: list[int], axis: int) -> torch.Tensor:
+    offsets = torch.from_numpy(np.cumsum([0, *sizes]))
+    return JaggedOffsets(offsets, min(sizes), max(sizes)).jagged(values, axis + 1)

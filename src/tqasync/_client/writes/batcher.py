@@ -31,13 +31,9 @@ The bool is True if the batch held other puts, and so was refused or called off.
 MAX_ROWS = 256
 
 
-def kind_of(put: WriteRequest, encoded: Encoded) -> Hashable | None:
-    """What the puts of one batch have in common. None for a write that must go alone.
-
-    Only a put that just brings rows means the same as a part of a larger one.
-    """
-    grouping, form = put.grouping, encoded.form
-    if (
+def may_batch(put: WriteRequest, encoded: Encoded) -> bool:
+    """Whether a write just brings rows, and so means the same as a part of a larger one."""
+    return not (
         not put.rows
         or put.ids is not None
         or put.consumes
@@ -45,60 +41,64 @@ def kind_of(put: WriteRequest, encoded: Encoded) -> Hashable | None:
         or put.reserves
         or put.absent
         or encoded.absent
-        or isinstance(grouping, int)
-        or not form.schema.revision  # the partition is unknown, and may refuse them all
-    ):
-        return None
-    group_size = grouping.size if grouping else 0
-    return form, put.version, put.version_is_default, put.timeout, group_size, not put.keys
+        or isinstance(put.grouping, int)
+        or not encoded.form.schema.revision  # the partition is unknown, and may refuse them all
+    )
+
+
+def options_of(put: WriteRequest) -> Hashable:
+    """What the puts of one batch have in common, beside their form."""
+    group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
+    return put.version, put.version_is_default, put.timeout, group_size, not put.keys
+
+
+def merge_encoded(payloads: list[Encoded]) -> Encoded:
+    """Join the columns of some writes of one form. The bytes are still theirs."""
+    form, rows = payloads[0].form, sum([payload.rows for payload in payloads])
+    columns = {}
+    for name, field in form.fields.items():
+        parts = [payload.columns[name] for payload in payloads]
+        buffers = list(chain.from_iterable([part.buffers for part in parts]))
+        if len(buffers) != rows:
+            buffers = [memoryview(b"".join(buffers))]
+        sizes = list(chain.from_iterable([part.sizes or () for part in parts]))
+        columns[name] = EncodedColumn(field, buffers, sizes or None)
+    return Encoded(form, columns, rows, sum([payload.nbytes for payload in payloads]))
 
 
 class PutBatch:
-    """Puts of one kind, which will be sent as one write of at most `max_bytes`."""
+    """Puts with the same options, which will be sent as one write of at most `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
         self.puts: list[WriteRequest] = []
         self._max_bytes = max_bytes
-        self._nbytes = self._rows = 0
-        self._payloads: list[Encoded] = []
+        self._nbytes = self.rows = 0
         self._keys: dict[str, None] = {}
 
-    def add(self, put: WriteRequest, encoded: Encoded) -> bool:
+    def add(self, put: WriteRequest, nbytes: int) -> bool:
         """Add a put, or return False if it does not fit or repeats a key."""
-        nbytes, rows = self._nbytes + encoded.nbytes, self._rows + put.rows
+        nbytes, rows = self._nbytes + nbytes, self.rows + put.rows
         if nbytes > self._max_bytes or rows > MAX_ROWS:
             return False
         if keys := put.keys:
             if not self._keys.keys().isdisjoint(keys):
                 return False
             self._keys.update(dict.fromkeys(keys))
-        self._nbytes, self._rows = nbytes, rows
+        self._nbytes, self.rows = nbytes, rows
         self.puts.append(put)
-        self._payloads.append(encoded)
         return True
 
-    def merge(self, before_commit: Callable[[], object]) -> tuple[WriteRequest, Encoded]:
-        """Return the one write that stands for all the puts. Its bytes are still theirs."""
-        puts, form, keys = self.puts, self._payloads[0].form, list(self._keys) or None
-        merged = replace(
-            puts[0], rows=self._rows, keys=keys, waits=False, before_commit=before_commit
-        )
+    def merge(self) -> WriteRequest:
+        """Return the one write that stands for all the puts, but for its columns."""
+        puts, keys = self.puts, list(self._keys) or None
+        merged = replace(puts[0], columns={}, rows=self.rows, keys=keys, waits=False)
         if any(put.tags for put in puts):
             merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
         if isinstance(merged.grouping, FixedGroups):
             groupings = [put.grouping for put in puts if isinstance(put.grouping, FixedGroups)]
             groups = [key for grouping in groupings for key in grouping.keys]
             merged.grouping = FixedGroups(groups, merged.grouping.size)
-        by_field = zip(*[payload.columns.values() for payload in self._payloads], strict=True)
-        columns = dict(zip(form.fields, map(self._merge_column, by_field), strict=True))
-        return merged, Encoded(form, columns, self._rows, self._nbytes)
-
-    def _merge_column(self, parts: tuple[EncodedColumn, ...]) -> EncodedColumn:
-        buffers = list(chain.from_iterable([part.buffers for part in parts]))
-        if len(buffers) != self._rows:
-            buffers = [memoryview(b"".join(buffers))]
-        sizes = list(chain.from_iterable([part.sizes or () for part in parts]))
-        return EncodedColumn(parts[0].field, buffers, sizes or None)
+        return merged
 
 
 class _PutCancelled(Exception):
@@ -110,6 +110,7 @@ class _AwaitedBatch(PutBatch):
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__(max_bytes)
+        self.payloads: list[Encoded] = []
         self.outcomes: list[PutOutcome] = []
 
     def raise_if_cancelled(self) -> None:
@@ -156,14 +157,15 @@ class PutBatcher:
             2 * put.rows > MAX_ROWS
             or 2 * encoded.nbytes > self._limit
             or (self._refused and self._refused[put.partition])
-            or (kind := kind_of(put, encoded)) is None
+            or not may_batch(put, encoded)
         ):
             return None
-        batch = self._forming.get(kind)
-        if batch is None or not batch.add(put, encoded):
+        batch = self._forming.get(kind := (encoded.form, options_of(put)))
+        if batch is None or not batch.add(put, encoded.nbytes):
             batch = self._forming[kind] = _AwaitedBatch(self._limit)
-            batch.add(put, encoded)
+            batch.add(put, encoded.nbytes)
             self._tasks.start(self._flush(kind, batch))
+        batch.payloads.append(encoded)
         batch.outcomes.append(outcome := self._loop.create_future())
         return outcome
 
@@ -188,7 +190,9 @@ class PutBatcher:
         try:
             if len(batch.puts) > 1:
                 batch.raise_if_cancelled()
-                reply = await self._send(*batch.merge(batch.raise_if_cancelled))
+                merged = batch.merge()
+                merged.before_commit = batch.raise_if_cancelled
+                reply = await self._send(merged, merge_encoded(batch.payloads))
         except _PutCancelled:
             pass  # the others are sent alone
         except Exception as error:  # noqa: BLE001 - its puts raise it, or meet it again alone

@@ -12,12 +12,15 @@ from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._client.connection import Connection
-from tqasync._client.writes.batcher import MAX_ROWS, PutBatch, kind_of
+from tqasync._client.writes.arguments import WriteRequest
+from tqasync._client.writes.batcher import MAX_ROWS, PutBatch, may_batch, merge_encoded, options_of
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
 from tqasync._client.writes.writer import RowWriter
+from tqasync._codec.copies import join_columns
+from tqasync._codec.encode import Encoded
 from tqasync.errors import Disconnected, Error, Timeout
 
-_MAX_BYTES = 2 << 20
+_MAX_BYTES = 2 << 20  # of one write, as the buffer counts them
 
 
 class BufferSender:
@@ -87,37 +90,45 @@ class BufferSender:
     async def _send_some(self, puts: list[BufferedPut]) -> int:
         """Commit the first of these puts, and return how many that were."""
         self._rows_in_doubt = 0
-        batch = await self._batch_of(puts)
-        if not batch.puts:
-            return await self._send_alone(puts[0])
-        if await self._send_batch(batch):
+        batch = _batch_of(puts)
+        if not (encoded := self._encode_together(batch)):
+            payloads = await self._encode_each(puts[: len(batch.puts)])
+            if not payloads:
+                return await self._send_alone(puts[0])
+            batch, encoded = _batch_of(puts[: len(payloads)]), merge_encoded(payloads)
+        if await self._send_batch(batch.merge(), encoded):
             self._limit = min(2 * self._limit, MAX_ROWS)
             return len(batch.puts)
         self._limit = 2
         return await self._send_alone(puts[0])
 
-    async def _batch_of(self, puts: list[BufferedPut]) -> PutBatch:
-        """The batch of as many of the first puts as may be joined, which may be none."""
-        writer, batch, wanted = self._writer, PutBatch(_MAX_BYTES), None
+    def _encode_together(self, batch: PutBatch) -> Encoded | None:
+        """Encode a batch as one table, if none of its values needs converting."""
+        if not batch.puts or not (columns := join_columns([put.columns for put in batch.puts])):
+            return None
+        encoded = self._writer.encoders.get(self.buffer.partition).encode_now(columns, batch.rows)
+        return encoded if encoded and may_batch(batch.puts[0], encoded) else None
+
+    async def _encode_each(self, puts: list[BufferedPut]) -> list[Encoded]:
+        """Encode the first puts one by one, for as long as they have one form."""
+        writer = self._writer
+        payloads: list[Encoded] = []
         with suppress(Error):  # a put meets that again once it is the oldest, and goes alone
             for put in puts:
-                if put.nbytes > _MAX_BYTES:
+                encoded = writer.encode_now(put.request) or await writer.encode(put.as_given())
+                has_form = not payloads or encoded.form is payloads[0].form
+                if not (has_form and may_batch(put.request, encoded)):
                     break
-                request = put.request
-                encoded = writer.encode_now(request) or await writer.encode(put.as_given())
-                kind = kind_of(request, encoded)
-                wanted = wanted or kind
-                if kind is None or kind != wanted or not batch.add(request, encoded):
-                    break
-        return batch
+                payloads.append(encoded)
+        return payloads
 
-    async def _send_batch(self, batch: PutBatch) -> bool:
+    async def _send_batch(self, request: WriteRequest, encoded: Encoded) -> bool:
         """Commit a batch, or return False if it is refused."""
 
         def note_commit() -> None:
             self._rows_in_doubt = request.rows
 
-        request, encoded = batch.merge(note_commit)
+        request.before_commit = note_commit
         try:
             return isinstance(await self._writer.send(request, encoded), wire.Written)
         except Disconnected:
@@ -157,3 +168,15 @@ class BufferSender:
         refusal = Disconnected(text)
         refusal.__cause__ = error
         return refusal
+
+
+def _batch_of(puts: list[BufferedPut]) -> PutBatch:
+    """The batch of as many of the first puts as have the same fields and options, if any fits."""
+    batch, first = PutBatch(_MAX_BYTES), puts[0].request
+    fields, options = first.columns.keys(), options_of(first)
+    for put in puts:
+        request = put.request
+        is_alike = request.columns.keys() == fields and options_of(request) == options
+        if not (is_alike and batch.add(request, put.nbytes)):
+            break
+    return batch

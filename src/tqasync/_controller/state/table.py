@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from tqasync._controller.state.cells import CellStore
 from tqasync._controller.state.cells import Mask as Mask
 from tqasync._controller.state.cells import Slots as Slots
-from tqasync._controller.state.incremental_work import SLICE
+from tqasync._controller.state.incremental_work import SLICE, slices
 from tqasync._schema import nested_in
 from tqasync._wire import Cells
 from tqasync.protocols import Ids
@@ -155,7 +155,9 @@ class Table:
         if end - start == 1 == len(parts):
             self._ids[start] = start + shifts[0]
         elif shifts[0] == shifts[-1]:  # no other partition has had an id in between
-            self._ids[start:end] = np.arange(start + shifts[0], end + shifts[0])
+            ids, first = self._ids[start:end], start + shifts[0]
+            for part in slices(len(ids)):  # fresh pages for one large `arange` would cost more
+                ids[part] = np.arange(first + part.start, first + part.stop)
         else:
             self._ids[start:end] = np.arange(start, end) + np.repeat(shifts, list(map(len, parts)))
         self._alive[start:end] = True

@@ -77,11 +77,23 @@ class Machine(RuleBasedStateMachine):
         self.new_value = itertools.count().__next__
         self.observed = {}
 
-    @initialize(arguments=arguments, params=params, rows=st.integers(1, 20), whole=st.booleans())
-    def start(self, arguments, params, rows, whole):
+    @initialize(
+        arguments=arguments,
+        params=params,
+        rows=st.integers(1, 12),
+        whole=st.booleans(),
+        quick=st.sampled_from([False, False, True]),
+    )
+    def start(self, arguments, params, rows, whole, quick):
+        if quick:  # so that the first consumers get consent
+            arguments, rows, whole = arguments | {"max_deliveries": None}, rows + 20, True
+            params = {"ahead": 4, "prefetch": params["prefetch"] or 2}
         self.task = TaskModel(("in", "task", 0), wire.TaskConfig(**arguments, **self.mode))
         self.put(rows, whole)
-        self.join_all_ranks(params)
+        if quick and not self.task.config.ranked:
+            self.join(0, params, same_process=False)
+        else:
+            self.join_all_ranks(params)
         if whole:  # start in mid-step, with one share acked, where failures matter most
             self.all_next(ack=False)
             for stream, lease in self.leases()[:1]:

@@ -36,15 +36,10 @@ class _Rows(NamedTuple):
     partition: str
     layout: wire.Layout
     metadata: wire.RowMetadata
-    positions: range  # in the layout, which may have other rows too
 
     @property
     def cells(self) -> wire.Cells:
         return wire.unpack_cells(self.layout.cells, self.layout.rows, len(self.layout.fields))
-
-    def among(self, positions: list[int]) -> list[int]:
-        """Those of the layout's `positions` that belong to this read."""
-        return [position for position in positions if position in self.positions]
 
     def lost(self, positions: list[int], cause: str) -> DataLost:
         """The error that says that the rows at these positions cannot be read."""
@@ -72,20 +67,14 @@ class BatchReader:
         self._jagged.build_ahead()
 
     def read_now(
-        self,
-        layout: wire.Layout,
-        batches: Sequence[int],
-        *,
-        pad: Mapping[str, Any],
-        copy: bool,
-        start: int = 0,
+        self, layout: wire.Layout, batches: Sequence[int], *, pad: Mapping[str, Any], copy: bool
     ) -> list[TensorDict] | None:
         """Read without a task or a wait, if the rows are few and in mapped memory. Else None."""
-        cells = sum(batches) * len(layout.fields)
+        cells = layout.rows * len(layout.fields)
         if cells > _INLINE_CELLS or not self._storage.maps(layout.blobs.values()):
             return None
         try:
-            plan = _plan(layout, batches, start)
+            plan = _plan(layout, batches)
             column_reads = [column for _, columns in plan for column in columns]
             large = sum([column.nbytes for column in column_reads]) >= _INLINE_BYTES
             if large or (not copy and _is_worth_a_view(column_reads)):
@@ -108,17 +97,16 @@ class BatchReader:
         pad: Mapping[str, Any],
         pinned: bool = False,
         copy: bool = True,
-        start: int = 0,
     ) -> list[TensorDict]:
-        """Read batches of these sizes from the layout's row `start` on, in one call of storage.
+        """Read the rows in one call of storage, cut into batches of these sizes.
 
         Each batch has memory of its own, so it keeps no other batch's rows alive.
         """
-        if not pinned and (now := self.read_now(layout, batches, pad=pad, copy=copy, start=start)):
+        if not pinned and (now := self.read_now(layout, batches, pad=pad, copy=copy)):
             return now
-        rows = _Rows(partition, layout, row_metadata, range(start, start + sum(batches)))
+        rows = _Rows(partition, layout, row_metadata)
         try:
-            plan = _plan(layout, batches, start)
+            plan = _plan(layout, batches)
             column_reads = [column for _, columns in plan for column in columns]
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
             self._allocate(others, pinned=pinned)
@@ -130,11 +118,11 @@ class BatchReader:
             raise
         except Exception as error:
             # Looking for the cause only now spares every sound read the search.
-            if damaged := rows.among(decoding.rows_with_bad_cells(layout, rows.cells)):
+            if damaged := decoding.rows_with_bad_cells(layout, rows.cells):
                 raise rows.lost(damaged, "their sizes make no sense") from error
             if isinstance(error, MemoryError):
                 raise Full(
-                    f"this process has no memory for {sum(batches)} rows of partition "
+                    f"this process has no memory for {layout.rows} rows of partition "
                     f"{partition!r} ({error}): read fewer at a time"
                 ) from error
             raise
@@ -211,7 +199,7 @@ class BatchReader:
         """
         numbers = [number for number, name in rows.layout.blobs.items() if name in lost]
         in_lost_blob = np.isin(rows.cells[..., wire.BLOB], numbers).any(axis=1)
-        suspects = rows.among(np.flatnonzero(in_lost_blob).tolist())
+        suspects: list[int] = np.flatnonzero(in_lost_blob).tolist()
         if all(map(self._storage.checks, lost)):  # such blobs are lost whole
             return suspects
         positions: list[int] = []
@@ -234,9 +222,9 @@ class BatchReader:
         return False
 
 
-def _plan(layout: wire.Layout, batches: Sequence[int], start: int) -> _Plan:
-    bounds = pairwise(accumulate(batches, initial=start))
-    return [(range(first, stop), column_reads_of(layout, first, stop)) for first, stop in bounds]
+def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
+    bounds = pairwise(accumulate(batches, initial=0))
+    return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
 
 
 def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:

@@ -20,7 +20,7 @@ from tqasync._codec.copies import join_columns
 from tqasync._codec.encode import Encoded
 from tqasync.errors import Disconnected, Error, Timeout
 
-_MAX_BYTES = 2 << 20  # of one write, as the buffer counts them
+_MAX_BYTES = 4 << 20  # of one write, as the buffer counts them
 
 
 class BufferSender:

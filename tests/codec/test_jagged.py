@@ -45,6 +45,7 @@ def test_a_blank_becomes_the_same_tensor_as_one_built_at_once(monkeypatch):
     for tensor, expected in zip(ahead, at_once, strict=True):
         for use in uses:
             assert_same(use(tensor), use(expected))
+    assert all(tensor.untyped_storage().size() for tensor in ahead)  # as `torch.compile` needs
     weights = ahead[1].requires_grad_()
     (weights * ahead[0].unsqueeze(-1)).values().sum().backward()
     assert weights.grad.values()[:, 0].tolist() == [0, 1, 2, 3, 4, 5]

@@ -45,8 +45,9 @@ def blank_jagged(offsets: torch.Tensor, dtype: torch.dtype, tail: Sequence[int])
 
     Its rows are ragged on their first axis, and `tail` is the rest of their shape.
     """
-    no_values = torch.empty((0, *tail), dtype=dtype, device="cpu")
-    blank = NestedTensor.__new__(NestedTensor, no_values, offsets)  # type: ignore[no-untyped-call]
+    # The tensor keeps the size of this storage, and `torch.compile` refuses one that has none.
+    placeholder = torch.empty((1, *tail), dtype=dtype, device="cpu")
+    blank = NestedTensor.__new__(NestedTensor, placeholder, offsets)  # type: ignore[no-untyped-call]
     return cast(torch.Tensor, blank)
 
 

@@ -324,7 +324,7 @@ class Queue:
             tail: Whether to "keep", "pad" or "drop" a short last step.
             ack: With "auto" a step is acked when the next is asked for; with "manual", by you.
             ack_lag: Delay automatic acks by this many batches.
-            prefetch: Steps to fetch ahead.
+            prefetch: Steps to fetch ahead. Small steps of a quick loop are fetched further.
             max_steps: End the stream after so many steps.
             max_wait: Accept a short step after waiting so many seconds.
             timeout: Raise `Timeout` after waiting so many seconds for a batch.

@@ -16,12 +16,12 @@ The state machine of a step's life:
     --------  -----------------------------------  ----------------------------------  ----------
     (none)    the sampler selects rows             StepFormed                          formed
     formed    a member has credit                  [Offer]                             formed
-    either    a quick member begins an earlier one ConsentChanged, [Consent]           the same
-    formed    the first member asks, or reports it StepStarted, LeaseGranted, [Begin]  started
+    either    a quick member begins one before it  ConsentChanged, [Consent]           the same
+    formed    the first member asks, or reports    StepStarted, LeaseGranted, [Begin]  started
     formed    a row goes stale, a group breaks,    RowsReturned, StepRetired,          undone
               another cohort's member is idle, or  [Revoke]
               it is extra and outdated
-    started   another member asks, or reports it   LeaseGranted, [Begin]               started
+    started   another member asks, or reports      LeaseGranted, [Begin]               started
     started   a share is settled, not the last     LeaseEnded, ShareAcked              started
     started   the last share is settled            LeaseEnded, RowsFinished,           finished
                                                    StepRetired

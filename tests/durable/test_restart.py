@@ -40,6 +40,21 @@ async def test_rows_tags_versions_and_seals_outlast_a_kill(controller):
         assert (await tq.put("q", rows([9]))).ids == (4,)
 
 
+async def test_an_evicted_rank_may_publish_its_steps_version_after_a_kill(controller):
+    how = {"task": "t", "fields": ["n"], "batch_size": 1, "rank": Rank(0, 2)}
+    async with tqasync.connect(controller.address) as own, tqasync.connect(own.address) as other:
+        await own.put("p", rows(range(6)))
+        evicted = own.stream("p", **how)
+        await anext(evicted)
+        async with other.stream("p", **how):  # which takes its rank
+            await other.set_version("p", 3)
+        for _ in range(2):  # from the journal's facts, and then from its snapshot
+            controller.restart()
+            await own.set_version("p", 1)
+        with pytest.raises(tqasync.LeaseLost):
+            await anext(evicted)
+
+
 async def test_a_widened_field_outlasts_a_kill_and_widens_again(controller):
     values = [True, 2**24 + 1, 0.5, None]
     async with tqasync.connect(controller.address) as tq:

@@ -98,7 +98,7 @@ class StateMachine:
         self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
         self._postponement = Postponement(ledger, schedulers)
-        self._groups = groups = GroupHandler(ledger, sessions, schedulers, limiter)
+        self._groups = groups = GroupHandler(ledger, schedulers, limiter)
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
         feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)

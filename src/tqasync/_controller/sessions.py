@@ -63,9 +63,6 @@ class Session:
     silent_since: float | None = None
     """When the client's host stopped answering packets. A paused process leaves this None."""
 
-    evicted_from: tuple[str, int] | None = None
-    """The partition and the version of a step that the client held when it was evicted."""
-
     holds: dict[int, Action] = field(default_factory=dict)
     """For each request that is parked or holds something, the function that releases it."""
 

@@ -219,7 +219,9 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     passes = saved.feeds.passes
     partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
     saved = replace(saved, feeds=saved.feeds.without_clients())
-    return replace(saved, partitions=partitions, sessions={}, kept_for={}, garbage=[], lineage=0)
+    return replace(
+        saved, partitions=partitions, sessions={}, evictions={}, kept_for={}, garbage=[], lineage=0
+    )
 
 
 def _read(request: wire.Restore) -> Snapshot:

@@ -41,6 +41,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.last_group = max(ledger.last_group, saved.last_group)
     ledger.lineage = max(ledger.lineage, saved.lineage)
     ledger.sessions |= saved.sessions
+    ledger.evictions |= saved.evictions
     ledger.blobs.kept_for |= saved.kept_for
     ledger.blobs.garbage += [name for name in saved.garbage if name not in saved.kept_for]
     for partition in saved.partitions:

@@ -181,6 +181,7 @@ class Snapshot(Saved, frozen=True):
     kept_for: dict[str, str] = field(name="kept_for", default_factory=dict)
     garbage: list[str] = field(name="garbage", default_factory=list)
     feeds: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
+    evictions: dict[str, tuple[str, int]] = field(name="evictions", default_factory=dict)
 
     @property
     def extents(self) -> list[int]:

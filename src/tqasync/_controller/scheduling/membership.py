@@ -223,7 +223,8 @@ class Membership:
     def join(self, session: Session, request: wire.Join) -> wire.Watermark:
         """Attach a consumer, and return the watermark of the steps that come before its first."""
         config, stream, params = self.task.config, request.stream, request.params
-        session.evicted_from = None
+        if session.id in self._ledger.evictions:
+            self._ledger.apply(facts.EvictionNoted(session.id, None))
         name = Cohort.name_for(stream, config, params.rank_id)
         if not config.ranked:
             name = next((cohort.name for cohort in self.held if not cohort.members), name)
@@ -346,8 +347,10 @@ class Membership:
     def evict(self, members: Iterable[Member], error: Error) -> None:
         """Detach these members, and send each the error."""
         for member in list(members):
-            if versions := [lease.step.version for lease in member.leases.values()]:
-                member.session.evicted_from = self._partition.name, min(versions)
+            versions = [lease.step.version for lease in member.leases.values()]
+            if versions and member.session.id in self._ledger.sessions:
+                held = self._partition.name, min(versions)
+                self._ledger.apply(facts.EvictionNoted(member.session.id, held))
             member.session.send(wire.Evict(member.stream, wire.ErrorInfo.of(error)))
             if parked := member.stop_asking():
                 parked.fail(error)

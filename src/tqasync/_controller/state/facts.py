@@ -40,6 +40,13 @@ class SessionClosed(SessionFact, tag="Departed", frozen=True):
     clean: bool
 
 
+class EvictionNoted(SessionFact, tag="EvictionNoted", frozen=True):
+    """A session's consumer was evicted with a step in hand, or has since joined again."""
+
+    session: str
+    held: tuple[str, int] | None  # the step's partition and version
+
+
 class BlobShared(SessionFact, tag="Shared", frozen=True):
     """A blob is kept, since further writes of this session may name it."""
 
@@ -388,7 +395,7 @@ class SamplerSelected(SamplerFact, tag="Asked", frozen=True):
 SamplerCall: TypeAlias = SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
 
 Fact: TypeAlias = (
-    SessionOpened | SessionClosed | BlobShared | BlobsDiscarded
+    SessionOpened | SessionClosed | EvictionNoted | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
     | ConsentChanged
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted

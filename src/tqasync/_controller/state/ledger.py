@@ -48,6 +48,9 @@ class Ledger:
         self.sessions: dict[str, str] = {}
         """Each client's process."""
 
+        self.evictions: dict[str, tuple[str, int]] = {}
+        """By session: the partition and the version of the step that its evicted consumer held."""
+
         # Derived
         self.usage = Usage()
         self.bookkeeping = Bookkeeping()
@@ -208,8 +211,13 @@ class Ledger:
                 self.blobs.discard(fact.blobs)
             case facts.SessionOpened():
                 self.sessions[fact.session] = fact.process
+            case facts.EvictionNoted():
+                self.evictions.pop(fact.session, None)
+                if fact.held:
+                    self.evictions[fact.session] = fact.held
             case facts.SessionClosed():
                 del self.sessions[fact.session]
+                self.evictions.pop(fact.session, None)
                 self.blobs.discard_shared_by(fact.session)
                 if not fact.clean:
                     self.orphan_writers.append(fact.session)

@@ -7,7 +7,7 @@ from functools import partial
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Session, Sessions, WaitQueue
+from tqasync._controller.sessions import Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.writes.capacity import CapacityLimiter
@@ -34,7 +34,6 @@ class GroupHandler:
     """Handles the requests that pace rollouts, and parks those that must wait."""
 
     _ledger: Ledger
-    _sessions: Sessions
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     parked: WaitQueue[WaitKey] = field(default_factory=WaitQueue)
@@ -126,9 +125,9 @@ class GroupHandler:
         That happens since ranks have no barrier. A loader's stream has a connection of its own, so
         a rank is known by its process. One that was evicted learns of it only at its next step.
         """
-        own = (each for each in self._sessions.values() if each.process == session.process)
-        for partition, version in filter(None, (each.evicted_from for each in own)):
-            if partition == request.partition and version <= request.version:
+        for evicted, (partition, version) in self._ledger.evictions.items():
+            is_own = self._ledger.sessions.get(evicted) == session.process
+            if is_own and partition == request.partition and version <= request.version:
                 return True
         return any(
             step.number is not None and step.version <= request.version

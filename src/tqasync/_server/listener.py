@@ -25,6 +25,7 @@ from tqasync.errors import ConfigError, Error, Unauthorized
 logger = logging.getLogger("tqasync.server.listener")
 
 _AUTH_TIMEOUT = 60.0
+_SHUTDOWN_SECONDS = 0.5  # in which a request may finish
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
@@ -115,6 +116,7 @@ async def serving(
     loop, deadlines = asyncio.get_running_loop(), _AuthDeadlines()
     (tls, _), limits = _load_certificate(settings), settings.limits
     transports: WeakSet[asyncio.Transport] = WeakSet()
+    handlers: WeakSet[asyncio.Task[None]] = WeakSet()
 
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -122,6 +124,8 @@ async def serving(
             register_socket(request.transport)
             watch_peer(request)
             transports.add(request.transport)
+        if task := asyncio.current_task():
+            handlers.add(task)
         try:
             if address.authorizes(request.headers.get("Authorization", "")):
                 deadlines.cancel(request.protocol)
@@ -139,15 +143,13 @@ async def serving(
     app = web.Application(middlewares=[authenticate], client_max_size=limits.max_message_size)
     app[PEER_WATCHES] = PeerWatches()
     app.add_routes(routes)
-    runner = web.AppRunner(
-        app, access_log=None, shutdown_timeout=0.5, read_bufsize=http.BUFFER_SIZE
-    )
+    runner = web.AppRunner(app, access_log=None, read_bufsize=http.BUFFER_SIZE)
     await runner.setup()
     make_handler = runner.server
     assert make_handler is not None
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_abort, transports)
-        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(_shut_down, runner, handlers)
         stack.callback(deadlines.cancel_all)
         server = await loop.create_server(
             lambda: deadlines.add(make_handler()), sock=sock, backlog=socket.SOMAXCONN, ssl=tls
@@ -159,6 +161,23 @@ async def serving(
             # A server that closes leaks the sockets that it has accepted and not yet wrapped.
             loop.remove_reader(sock.fileno())
             await asyncio.sleep(0)
+
+
+async def _shut_down(runner: web.AppRunner, handlers: Iterable[asyncio.Task[None]]) -> None:
+    """Stop a server, and cancel the handlers that do not finish soon.
+
+    aiohttp's `shutdown_timeout` fails a handler that ends in the iteration in which it runs out.
+    """
+
+    def cancel_handlers() -> None:
+        for task in list(handlers):
+            task.cancel()
+
+    timer = asyncio.get_running_loop().call_later(_SHUTDOWN_SECONDS, cancel_handlers)
+    try:
+        await runner.cleanup()
+    finally:
+        timer.cancel()
 
 
 async def _abort(transports: Iterable[asyncio.Transport]) -> None:

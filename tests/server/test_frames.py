@@ -105,6 +105,18 @@ async def test_what_a_killed_peer_sent_is_read_though_its_reset_comes_before_a_w
         assert await all_frames(server) == [b"ack"]
 
 
+@pytest.mark.parametrize("tls", [False, True])
+async def test_a_full_socket_does_not_claim_that_the_kernel_has_all(tls):
+    async with socket_pair(tls) as (client, server):
+        transport = client._transport
+        plain = transport._ssl_protocol._transport if tls else transport
+        while client.has_written_all():
+            assert not plain.get_write_buffer_size()
+            client.send(bytes(10_000))
+        transport.abort()
+        server._transport.abort()
+
+
 async def test_a_flushed_message_needs_no_event_loop_and_a_drained_one_outlasts_a_cut(tq):
     async with proxy_to(tq.address) as proxy, tqasync.connect(proxy.address) as client:
         connection = tq._client.connection

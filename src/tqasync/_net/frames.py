@@ -10,6 +10,7 @@ A client's mask is zero. Masks guard proxies against a browser's scripts, and co
 import asyncio
 import errno
 import os
+import select
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -89,7 +90,16 @@ class FrameSocket(asyncio.Protocol):
     def has_written_all(self) -> bool:
         """Whether the socket is open, and the kernel has all that was sent."""
         transport = self._transport
-        return not (self._was_reset or transport.is_closing() or transport.get_write_buffer_size())
+        if self._was_reset or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        # A TLS transport does not count what waits in the transport beneath it.
+        return not self._is_encrypted or self._is_writable()
+
+    def _is_writable(self) -> bool:
+        poll = select.poll()
+        if sock := socket_of(self._transport):
+            poll.register(sock, select.POLLOUT)
+        return [events for _, events in poll.poll(0)] == [select.POLLOUT]
 
     async def receive(self) -> Frame:
         """Wait for one frame, before `read`. Raises `ConnectionError` if the socket closes."""

@@ -29,6 +29,10 @@ class Limits(Struct, frozen=True, gc=False):
         """The error for a request that exceeds a limit because of those before it."""
         return Full(self._refusal(limit, what, remedy))
 
+    def too_long_a_message(self, size: int) -> ConfigError:
+        what = f"a message takes {size} bytes"
+        return self.too_large("max_message_size", what, "name fewer rows at a time")
+
     def too_many_requests(self) -> Full:
         return self.too_many(
             "max_requests", "this client has too many calls under way", "make fewer at once"

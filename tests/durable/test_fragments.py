@@ -68,11 +68,51 @@ async def test_a_large_put_happens_once_across_a_restart(controller, kind, nth, 
         assert torch.equal((await tq.get(await tq.find("p")))["x"], torch.arange(ROWS))
 
 
-async def test_a_request_in_fragments_is_held_to_the_size_of_a_message():
+async def test_large_requests_take_turns_and_a_small_one_passes_both():
+    async with tqasync.open() as tq:
+        connection, many = tq._client.connection, bytes(8 * 2 * ROWS)
+        answered = []
+
+        async def clear(name):
+            await (await connection.send_in_fragments(None, wire.Clear, name, many)).reply
+            answered.append(name)
+
+        both = asyncio.gather(clear("first"), clear("second"))
+        await asyncio.sleep(0)
+        assert connection.channel.backlog < len(many)
+        await tq.status()
+        assert not answered
+        await both
+        assert answered == ["first", "second"]
+
+
+async def test_a_large_request_that_awaits_its_turn_notices_silence(controller, monkeypatch):
+    monkeypatch.setattr("tqasync._client.connection.SLACK", 0.01)
+    async with tqasync.connect(controller.address) as tq:
+        send, many = tq._client.connection.send_in_fragments, bytes(8 * 2 * ROWS)
+        controller.freeze()
+        first = asyncio.create_task(send(None, wire.Clear, "p", many))
+        await asyncio.sleep(0)
+        with pytest.raises(tqasync.Disconnected, match="does not answer"):
+            await send(0.01, wire.Clear, "p", many)
+        controller.thaw()
+        await first
+
+
+async def test_a_request_over_the_size_of_a_message_is_refused_before_any_fragment():
     async with tqasync.open(max_message_size="1MB") as tq:
-        with pytest.raises(tqasync.ConfigError, match="max_message_size"):
+        before_sending(tq, wire.Fragment, 1, pytest.fail)
+        with pytest.raises(tqasync.ConfigError, match=r"takes 11\d{5} bytes.*max_message_size"):
             await tq.put("p", {"x": torch.arange(ROWS)})
         assert (await tq.put("p", {"x": [0]})).ids == (0,)
+
+
+async def test_the_controller_holds_fragments_to_the_size_of_a_message():
+    async with tqasync.open(max_message_size="4KB") as tq:
+        request = tq._client.connection.request
+        await request(None, wire.Fragment, 0, bytes(3000))
+        with pytest.raises(tqasync.ConfigError, match="max_message_size"):
+            await request(None, wire.Fragment, 3000, bytes(3000))
 
 
 def test_fragments_that_make_no_request_are_refused():

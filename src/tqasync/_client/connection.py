@@ -129,7 +129,7 @@ class Connection:
         self._dialer = http.Dialer(self._http, address, close_timeout=0.5)
         self.channel: Channel[wire.ToClient] = Channel(wire.ToClient)
         self._pending: dict[int, Call[Any]] = {}
-        self._fragmenting = False
+        self._fragments_lock = asyncio.Lock()  # the controller keeps those of one request
         self._socket_task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None  # for the next `_probe`
 
@@ -215,24 +215,35 @@ class Connection:
 
         If this is cancelled or raises, the request has not been made.
         """
-        if self._fragmenting:  # the controller keeps the fragments of one request
-            return self.send(timeout, kind, *args, **kwargs)
-        request, run = kind(self.new_id(), *args, **kwargs), self.run
-        data, self._fragmenting = msgpack.encode(request), True
+        self.check()
+        request, limits = kind(self.new_id(), *args, **kwargs), self.welcome.limits
+        if len(data := msgpack.encode(request)) > limits.max_message_size:
+            raise limits.too_long_a_message(len(data))
+        await self._acquire(self._fragments_lock, checks.seconds("timeout", timeout))
         try:
+            run = self.run
             for offset in range(0, len(data), FRAGMENT):
                 await self.request(timeout, wire.Fragment, offset, data[offset : offset + FRAGMENT])
+            self.check()
         except BaseException:
             self.notify(_NO_FRAGMENTS)
             raise
         finally:
-            self._fragmenting = False
+            self._fragments_lock.release()
         if self.run != run:  # a restart has lost some
             self.notify(_NO_FRAGMENTS)
             return self.send(timeout, kind, *args, **kwargs)
-        self.check()
         self.channel.send((wire.Reassemble(request.id),))
         return self._start_call(request, timeout)
+
+    async def _acquire(self, lock: asyncio.Lock, timeout: float | None) -> None:
+        """Acquire a lock, but raise if the controller falls silent, as a request with `timeout`."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if timeout is None else max(timeout, 0.1)):
+                    await lock.acquire()
+                return
+            await self.request(0, wire.Ping)
 
     def _start_call(self, request: wire.RpcRequest[R], timeout: float | None) -> Call[R]:
         call = Call(self, request, self.loop.create_future(), self.loop.time())

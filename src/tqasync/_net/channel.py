@@ -15,6 +15,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from struct import Struct
 from typing import Any, Generic, TypeVar
 
@@ -85,8 +86,7 @@ class Channel(Generic[Incoming]):
         for message in messages:
             data = msgpack.encode(message)
             if limits and len(data) > limits.max_message_size:
-                what = f"a message takes {len(data)} bytes"
-                raise limits.too_large("max_message_size", what, "name fewer rows at a time")
+                raise limits.too_long_a_message(len(data))
             self._enqueue(data)
         if self._replying and not self._write_scheduled:
             self._write()
@@ -144,12 +144,12 @@ class Channel(Generic[Incoming]):
         """Restart the numbering for a new peer process.
 
         `rewrite` is given the unconfirmed messages, and returns those to send in their place.
-        Unconfirmed payloads are dropped, since they were meant for the old process's memory.
+        Unconfirmed payloads go before those, since some may be meant for the new process already.
         """
         unconfirmed = self._outbox[:]  # another thread may add more
         messages = rewrite(_messages_in(unconfirmed, outgoing))
         self._confirm(self.confirmed + len(unconfirmed))
-        encoded = [Raw(msgpack.encode(message)) for message in messages]
+        encoded = [*filter(_is_payload, unconfirmed), *map(Raw, map(msgpack.encode, messages))]
         self._outbox[:0] = encoded
         self.backlog += sum(map(len, encoded)) + _OVERHEAD * len(encoded)
         self.confirmed = self._received = 0
@@ -247,5 +247,8 @@ class Channel(Generic[Incoming]):
 
 
 def _messages_in(queued: list[Raw], outgoing: Any) -> list[Message]:
-    decoded = map(msgpack.Decoder(outgoing | memoryview).decode, queued)
-    return [each for each in decoded if type(each) is not memoryview]
+    return list(map(msgpack.Decoder(outgoing).decode, filterfalse(_is_payload, queued)))
+
+
+def _is_payload(queued: Raw) -> bool:
+    return memoryview(queued)[0] == _BINARY

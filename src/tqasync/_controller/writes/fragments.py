@@ -20,8 +20,7 @@ def add(limits: Limits, session: Session, fragment: wire.Fragment) -> None:
     if fragment.offset == len(session.fragments):
         if (size := fragment.offset + len(fragment.data)) > limits.max_message_size:
             session.fragments = bytearray()
-            what = f"a message takes {size} bytes or more"
-            raise limits.too_large("max_message_size", what, "name fewer rows at a time")
+            raise limits.too_long_a_message(size)
         session.fragments += fragment.data
 
 

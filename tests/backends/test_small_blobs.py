@@ -10,6 +10,7 @@ from tests.backends.rows import drain, everything, numbers_in, rows, stream
 from tests.durable.controllers import restartable
 from tests.proxy import proxy_to
 from tests.server.test_outages import unit_at
+from tqasync._client.connection import Connection
 from tqasync._net import http
 from tqasync._net.pipelining import PipelineClient
 from tqasync.backends.memory._in_band import InBandLink
@@ -87,6 +88,28 @@ async def test_a_put_in_band_is_stored_again_in_a_restarted_controller(tmp_path)
             await putting
             await client.put("p", rows([2]))
             assert await everything(client) == [1, 2]
+
+
+async def test_puts_stay_in_band_if_a_restarted_unit_is_known_before_its_controller(
+    tmp_path, monkeypatch
+):
+    may_greet, greet = asyncio.Event(), Connection._greet
+
+    async def greet_late(self, websocket):
+        await may_greet.wait()
+        await greet(self, websocket)
+
+    with restartable(tmp_path, storage="memory://") as controller:
+        async with far_client(controller.address) as (client, _):
+            monkeypatch.setattr(Connection, "_greet", greet_late)
+            controller.restart()
+            await client._client._storage.refresh_units()
+            assert client._client._storage.put_now([memoryview(b"asks for a slab")]) is None
+            may_greet.set()
+            await client.put("p", rows([1]))
+            puts = count_calls(monkeypatch, RemoteLink, "put")
+            await client.put("p", rows([2]))
+            assert not puts
 
 
 def damage(monkeypatch, client, times):

@@ -95,7 +95,9 @@ class InBandLink:
         return True
 
     def _receive(self, payload: memoryview) -> None:
-        kind, _, start, size, stamp = _prefix_of(payload)
+        kind, unit, start, size, stamp = _prefix_of(payload)
+        if unit != self._id:  # it is that of another run of the controller
+            return
         if kind == Kind.LEND:
             self._slab, self._is_borrowing = LentSlab(self._unit, start, size, stamp), False
         elif kind == Kind.PUSH:

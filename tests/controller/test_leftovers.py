@@ -49,7 +49,7 @@ async def test_a_client_keeps_nothing_for_the_partitions_that_another_has_delete
         for number in range(100):
             await tq.put(f"step-{number}", {"x": [0]})
             await other.delete(f"step-{number}")
-    cached = tq._client.writer.encoders._encoders
+    cached = tq._client.writes.encoders._encoders
     assert "kept" in cached
     assert len(cached) < 40
     assert (await tq.get(await tq.put("step-0", {"x": ["text"]})))["x"] == ["text"]
@@ -124,8 +124,8 @@ def test_a_session_that_ends_visits_no_finished_feed_and_no_finished_task(monkey
 async def test_a_queue_keeps_nothing_of_a_closed_feed(tq):
     async with tq.feed("train", [{"x": 0}]) as feed:
         await feed.wait()
-        assert len(tq._client.feed_closers) == 1
-    assert tq._client.feed_closers == {}
+        assert len(tq._client.closers) == 1
+    assert tq._client.closers == {}
 
 
 def test_only_the_latest_epochs_that_a_rank_has_missed_are_remembered(monkeypatch):

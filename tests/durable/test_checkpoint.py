@@ -20,7 +20,7 @@ from tests.cli.test_serve import serve  # noqa: F401
 from tests.server.test_units import unit_for
 from tqasync import ConfigError, DataLost, Full, NotFound, Rank
 from tqasync._client import checkpoints
-from tqasync._client.writes.writer import RowWriter
+from tqasync._client.writes.client import WriteClient
 
 
 @pytest.fixture
@@ -193,17 +193,17 @@ async def test_an_earlier_meta_cannot_touch_a_restored_row(saved):
 
 
 async def test_an_update_in_flight_cannot_touch_a_restored_row(saved, monkeypatch):
-    store = RowWriter._commit
+    store = WriteClient._commit
 
     async def restore_and_store(*arguments):
         await tq.clear("p")
         await tq.restore(saved)
-        monkeypatch.setattr(RowWriter, "_commit", store)
+        monkeypatch.setattr(WriteClient, "_commit", store)
         return await store(*arguments)
 
     async with tqasync.open() as tq:
         earlier = await tq.put("p", rows([7]))
-        monkeypatch.setattr(RowWriter, "_commit", restore_and_store)
+        monkeypatch.setattr(WriteClient, "_commit", restore_and_store)
         with pytest.raises(NotFound, match="before a restore"):
             await tq.update(earlier, rows([9]))
         assert await everything(tq) == [0, 1, 2, 3]

@@ -56,7 +56,7 @@ class Queue:
         self._client = client
         self._address = address
         self._request = client.connection.request
-        self._encoder_of = client.writer.encoders.get
+        self._encoder_of = client.writes.encoders.get
         self._writers = Writers(client)
 
     def __repr__(self) -> str:
@@ -129,7 +129,7 @@ class Queue:
         )
         name = _partition(partition)
         reply = await self._request(timeout, wire.Declare, name, declaration)
-        self._client.writer.encoders.learn(name, reply.schema)
+        self._client.writes.encoders.learn(name, reply.schema)
 
     async def put(
         self,
@@ -293,7 +293,7 @@ class Queue:
             Full: The queue would hold over twice its capacity.
             Timeout: The time ran out. Nothing was written.
         """
-        writer, partition = self._client.writer, self._client.check_meta(meta).partition
+        writes, partition = self._client.writes, self._client.check_meta(meta).partition
         write = build_request(
             partition, data, tags, None, timeout, len(meta), self._encoder_of(partition)
         )
@@ -301,8 +301,8 @@ class Queue:
         write.origin = meta._lease_ref.task if meta._lease_ref else None
         # A restore may come during the upload.
         write.before_commit = lambda: self._client.check_meta(meta)
-        with writer.deferring_acks(partition, meta.ids):
-            await writer.write(write)
+        with writes.deferring_acks(partition, meta.ids):
+            await writes.write(write)
 
     @takes_arguments_of(StreamOptions)
     def stream(self, options: StreamOptions) -> Stream:
@@ -545,7 +545,7 @@ class Queue:
         """
         removed = await self._request(timeout, wire.Delete, _partition(partition))
         await self._reclaim(partition, removed, timeout)
-        self._client.writer.encoders.forget(partition)
+        self._client.writes.encoders.forget(partition)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         """Return a snapshot of every partition and task, with a diagnosis of what holds them up.

@@ -50,13 +50,13 @@ class Writers:
         self.client.connection.check()
         if self._thread is None:
             self._thread = LoopThread("tqasync-writer")
-            self.client.feed_closers[self._close_all] = None
+            self.client.closers[self._close_all] = None
         opened: list[WriteBuffer] = []
 
         async def start() -> None:
             async with self._connecting:
                 own = await self._connect()
-                sender = BufferSender(own.connection, own.writer, partition, size)
+                sender = BufferSender(own.connection, own.writes, partition, size)
                 await sender.start(timeout)
                 self._senders[sender.buffer] = sender
                 opened.append(sender.buffer)

@@ -19,8 +19,8 @@ from tqasync._client.connection import SLACK, Connection
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
+from tqasync._client.writes.client import EncoderCache, WriteClient
 from tqasync._client.writes.outputs import outputs_of
-from tqasync._client.writes.writer import EncoderCache, RowWriter
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
 from tqasync._net.address import Address
@@ -54,11 +54,11 @@ class ClientContext:
         self._buffers = BufferPool(connection.welcome.capacity)
         self.reader = BatchReader(guarded, objects, self._buffers, self.threads)
         encoders = EncoderCache(connection, objects, self.tasks)
-        self.writer = RowWriter(connection, guarded, encoders, self.watchdog, self.threads)
+        self.writes = WriteClient(connection, guarded, encoders, self.watchdog, self.threads)
         self.checkpoints = CheckpointClient(connection, guarded, settings, self.watchdog)
         self.exit_stack = AsyncExitStack()
-        self.feed_closers: dict[Callable[[], Awaitable[None]], None] = {}
-        """The `aclose` of each open feed and manager, which close with this client."""
+        self.closers: dict[Callable[[], Awaitable[None]], None] = {}
+        """The `aclose` of each open feed and manager, and of the writers: they close first."""
 
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
@@ -109,23 +109,23 @@ class ClientContext:
 
     async def _close(self, lost: bool) -> None:
         async with self.exit_stack:
-            self.exit_stack.push_async_callback(self._close_feeds)
+            self.exit_stack.push_async_callback(self._run_closers)
             for listener in [] if lost else list(self.connection.listeners.values()):
                 listener.abandon(in_order=True)
                 listener.fail(Disconnected("this queue is closed"))  # which is not the data's end
             try:
                 if self.connection.error:  # no controller collects orphans: let uploads delete them
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self.writer.tasks.drain(), SLACK)
+                        await asyncio.wait_for(self.writes.tasks.drain(), SLACK)
                 # Storage first, so that no blob lands after the controller has looked for orphans.
                 await self._storage_client.aclose()
-                await self.writer.tasks.drain()
+                await self.writes.tasks.drain()
             finally:
                 await self._disconnect(lost)
 
-    async def _close_feeds(self) -> None:
+    async def _run_closers(self) -> None:
         async with AsyncExitStack() as stack:
-            for close in self.feed_closers:
+            for close in self.closers:
                 stack.push_async_callback(close)
 
     async def _disconnect(self, lost: bool) -> None:

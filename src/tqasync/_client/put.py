@@ -19,16 +19,16 @@ async def put(
     client: ClientContext, request: WriteRequest, consumes: BatchMeta | None = None
 ) -> BatchMeta:
     """Write rows, and return their meta."""
-    writer, keys = client.writer, request.keys
+    writes, keys = client.writes, request.keys
     if not keys and consumes is None:
-        written = await writer.write(request)
+        written = await writes.write(request)
     else:  # hold back the automatic ack of streamed rows that the put may touch
         request.consumes = None if consumes is None else client.lease_ref(consumes)
         with (
-            writer.deferring_acks(request.partition, keys) if keys else nullcontext(),
-            writer.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
+            writes.deferring_acks(request.partition, keys) if keys else nullcontext(),
+            writes.deferring_acks(consumes.partition, consumes.ids) if consumes else nullcontext(),
         ):
-            written = await writer.write(request)
+            written = await writes.write(request)
     if request.rows < MANY_ROWS:
         return _meta_of(client, request, written)
     return await client.threads.run(_meta_of, client, request, written)
@@ -104,7 +104,7 @@ class Group:
         lease_ref = None if prompt is None else client.lease_ref(prompt)
         with ExitStack() as stack:
             if prompt is not None:
-                stack.enter_context(client.writer.deferring_acks(prompt.partition, prompt.ids))
+                stack.enter_context(client.writes.deferring_acks(prompt.partition, prompt.ids))
             admitted = await client.connection.request(
                 self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
             )
@@ -140,7 +140,7 @@ class Group:
         if self._admitted is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
         version = self.version if version is None else version
-        encoder_of = self._client.writer.encoders.get
+        encoder_of = self._client.writes.encoders.get
         request = put_request(
             self.partition, data, keys, tags, None, None, None, version, encoder_of
         )

@@ -520,7 +520,7 @@ class FeedRuntime:
         self._user_loop = UserLoop()
         self._thread = LoopThread("tqasync-feed")
         self.started = True
-        self._owner.feed_closers[self.aclose] = None
+        self._owner.closers[self.aclose] = None
 
         async def connect_and_open() -> T:
             owner = self._owner
@@ -565,7 +565,7 @@ class FeedRuntime:
             await shielded(self._closing)
 
     async def _close(self) -> None:
-        del self._owner.feed_closers[self.aclose]
+        del self._owner.closers[self.aclose]
         try:
             await self._thread.run(self._stop_feeding())
             await self._user_loop.drain()

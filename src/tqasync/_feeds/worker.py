@@ -208,7 +208,7 @@ class BatchProcessor:
             request = await self._prepare(job)
             checksum = batch_checksum(request.columns, request.rows)
             request.batch_id = wire.BatchId(job.batch_id.run, job.batch_id.number, checksum)
-            await self._client.writer.write(request)
+            await self._client.writes.write(request)
         except Exception as error:
             raise WorkFailed.of(f"{job}, in worker {self._config.id},", error) from error
         by_size = min(self._config.buffer // 4, _BURST_BYTES) // (request.nbytes or 1)

@@ -190,7 +190,7 @@ class Consumer:
         """Return these steps once the writes of their rows are over. Send the ack at once."""
         watch, timeout = self._client.watchdog.watch, self._options.timeout
         metas = [meta for step in due for meta in step.metas]
-        for write in self._client.writer.active_writes_on(metas):
+        for write in self._client.writes.active_writes_on(metas):
             what = "a write on the last batch, before acking it"
             await watch(write.finished.wait(), what, timeout)
             if write.error:  # an ack now would lose what the write was to make of these rows

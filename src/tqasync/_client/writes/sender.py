@@ -15,7 +15,7 @@ from tqasync._client.connection import Connection
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import MAX_ROWS, PutBatch, may_batch, merge_encoded, options_of
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
-from tqasync._client.writes.writer import RowWriter
+from tqasync._client.writes.client import WriteClient
 from tqasync._codec.copies import join_columns
 from tqasync._codec.encode import Encoded
 from tqasync.errors import Disconnected, Error, Timeout
@@ -27,10 +27,10 @@ class BufferSender:
     """Empties one `WriteBuffer`, and keeps its version up to date. It lives on one event loop."""
 
     def __init__(
-        self, connection: Connection, writer: RowWriter, partition: str, size: int
+        self, connection: Connection, writes: WriteClient, partition: str, size: int
     ) -> None:
         self._connection = connection
-        self._writer = writer
+        self._writes = writes
         self._has_puts = asyncio.Event()
         self._limit = MAX_ROWS
         self._waits = True  # for room
@@ -106,16 +106,16 @@ class BufferSender:
         """Encode a batch as one table, if none of its values needs converting."""
         if not batch.puts or not (columns := join_columns([put.columns for put in batch.puts])):
             return None
-        encoded = self._writer.encoders.get(self.buffer.partition).encode_now(columns, batch.rows)
+        encoded = self._writes.encoders.get(self.buffer.partition).encode_now(columns, batch.rows)
         return encoded if encoded and may_batch(batch.puts[0], encoded) else None
 
     async def _encode_each(self, puts: list[BufferedPut]) -> list[Encoded]:
         """Encode the first puts one by one, for as long as they have one form."""
-        writer = self._writer
+        writes = self._writes
         payloads: list[Encoded] = []
         with suppress(Error):  # a put meets that again once it is the oldest, and goes alone
             for put in puts:
-                encoded = writer.encode_now(put.request) or await writer.encode(put.as_given())
+                encoded = writes.encode_now(put.request) or await writes.encode(put.as_given())
                 has_form = not payloads or encoded.form is payloads[0].form
                 if not (has_form and may_batch(put.request, encoded)):
                     break
@@ -130,7 +130,7 @@ class BufferSender:
 
         request.before_commit = note_commit
         try:
-            return isinstance(await self._writer.send(request, encoded), wire.Written)
+            return isinstance(await self._writes.send(request, encoded), wire.Written)
         except Disconnected:
             raise
         except Error:
@@ -147,7 +147,7 @@ class BufferSender:
         request.before_commit = note_commit
         self._rows_in_doubt, self._may_be_waiting = 0, self._waits
         try:
-            await self._writer.write(request)
+            await self._writes.write(request)
         except Timeout:
             if self._rows_in_doubt and self._waits:
                 return 0

@@ -76,7 +76,7 @@ class _StorageGone(Exception):
 
 
 @dataclass
-class RowWriter:
+class WriteClient:
     """Carries out a client's puts and updates."""
 
     _connection: Connection
@@ -89,7 +89,7 @@ class RowWriter:
         self.tasks = TaskSet()  # the batches and uploads, which may outlive their writes
         self._uploads = Uploads(self._connection, self._storage, self.tasks)
         self._batcher = PutBatcher(self.send, _SMALL, self.tasks)
-        self._writes = 0  # that are being stored or committed
+        self._under_way = 0  # writes that are being stored or committed
         self._unreserved = 0
         self._active: set[_ActiveWrite] = set()
         self._order = asyncio.Lock()
@@ -115,16 +115,16 @@ class RowWriter:
             if self._ordered and (request.keys or request.ids) and not request.cuda_streams:
                 async with self._in_order():  # since it may replace their values
                     pass
-            self._writes += 1
+            self._under_way += 1
             try:
-                if self._writes == 1 or not (batched := self._batcher.add(request, encoded)):
+                if self._under_way == 1 or not (batched := self._batcher.add(request, encoded)):
                     reply = await self.send(request, encoded)
                 elif isinstance(outcome := await batched, bool):
                     reply = await self._batcher.send_alone(request, encoded, refused=outcome)
                 else:
                     reply = outcome
             finally:
-                self._writes -= 1
+                self._under_way -= 1
             if isinstance(reply, wire.Written):
                 request.encoded = encoded
                 return reply

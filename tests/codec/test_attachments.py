@@ -3,6 +3,7 @@
 import asyncio
 import io
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tqasync._codec.objects import ObjectCodec
 
 CODEC = ObjectCodec(allow_pickle=False)
 MB = 1 << 20
+STORED = Path(__file__).parents[1] / "durable/fixtures/attachments/object"
 
 
 def noise(nbytes):
@@ -97,6 +99,21 @@ def stored_tensor(offset=64, size=16384):
 def test_the_stored_bytes_are_as_documented():
     assert b"".join(CODEC.encode(torch.ones(4096))) == stored_tensor()
     assert_same(CODEC.decode(memoryview(stored_tensor())), torch.ones(4096))
+
+
+def every_kind_of_attachment():
+    """The value in `STORED`, which must never be written again."""
+    content = bytes(range(251)) * 66
+    return {
+        "bytes": content,
+        "tensor": torch.arange(4097, dtype=torch.int32),
+        "array": (np.arange(2050, dtype=">i8").reshape(2, -1), torch.ones(2)),
+        "image": Image.frombytes("L", (251, 66), content),
+    }
+
+
+def test_a_stored_object_with_every_kind_of_attachment_still_decodes():
+    assert_same(CODEC.decode(memoryview(STORED.read_bytes())), every_kind_of_attachment())
 
 
 def test_a_large_tensor_that_the_first_release_stored_inline_still_decodes():

@@ -1,7 +1,9 @@
 """The memory of large batches is used again, but never while anything refers to it."""
 
+import asyncio
 import gc
 import threading
+import weakref
 from concurrent.futures import Future
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 import tqasync
 from tests.client.forked import child, say_and_hang
+from tqasync._client.fetch import buffers as pooling
 from tqasync._client.fetch import reader
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._codec.tensors import bytes_of
@@ -109,6 +112,26 @@ async def test_a_pinned_batch_is_torchs_own_memory_and_never_a_view(tq, monkeypa
     assert [tensor.data_ptr() for tensor in pinned] == [batch["x"].data_ptr()]
     assert (batch["x"] == 1).all()
     assert list(batch["text"]) == list("abcd")
+
+
+async def test_the_heap_is_retained_until_large_batches_of_objects_stop_coming(tq, monkeypatch):
+    pool, released = tq._client._buffers, asyncio.Event()
+    meta = await tq.put("p", {"text": ["x" * (MB // 4)] * 20})
+    await tq.get(meta)
+    first_timer = pool._heap_timer
+    monkeypatch.setattr(pooling, "_HEAP_SECONDS", 0)
+    await tq.get(meta)
+    assert first_timer.cancelled()
+    weakref.finalize(pool._top_of_heap, released.set)
+    await released.wait()
+
+
+def test_the_heap_is_not_retained_for_a_batch_above_the_limit():
+    pool = BufferPool(10 * MB)
+    pool.retain_heap(10 * MB, MB)
+    assert pool._top_of_heap.nbytes == MB
+    pool.retain_heap(11 * MB, MB)
+    assert pool._top_of_heap is None
 
 
 def test_idle_memory_stays_within_its_limit():

@@ -4,6 +4,7 @@ Touching a fresh page costs more than copying into it, and the C library gives l
 the kernel as soon as they are freed.
 """
 
+import asyncio
 import mmap
 import weakref
 from contextlib import suppress
@@ -13,6 +14,7 @@ import numpy as np
 _MIN_POOLED_BYTES = 128 << 10
 _MAX_IDLE_BYTES = 1 << 30
 _MAX_IDLE_BLOCKS = 256
+_HEAP_SECONDS = 5.0  # beside a longer pause, the next batch's page faults hardly count
 
 
 class BufferPool:
@@ -26,6 +28,7 @@ class BufferPool:
         self._limit = min(limit, _MAX_IDLE_BYTES)
         self._idle: dict[mmap.mmap, int] = {}
         self._top_of_heap: object = None
+        self._heap_timer: asyncio.TimerHandle | None = None
 
     def take(self, nbytes: int) -> memoryview:
         """Return uninitialized bytes, which are the caller's until their last view has gone."""
@@ -45,10 +48,25 @@ class BufferPool:
         """
         self._top_of_heap = np.empty(largest, np.uint8) if nbytes <= self._limit else None
 
+    def release_heap_later(self) -> None:
+        """End `retain_heap` unless another batch comes soon. Call this on the event loop.
+
+        The retained pages are those of all objects that were alive at once, which no limit bounds.
+        """
+        if self._heap_timer:
+            self._heap_timer.cancel()
+        self._heap_timer = asyncio.get_running_loop().call_later(_HEAP_SECONDS, self._release_heap)
+
     def close(self) -> None:
         """Free the idle blocks now, and each of the others when its batch goes."""
-        self._limit, self._top_of_heap = 0, None
+        self._limit = 0
         self._idle.clear()
+        self._release_heap()
+
+    def _release_heap(self) -> None:
+        if self._heap_timer:
+            self._heap_timer.cancel()
+        self._top_of_heap = self._heap_timer = None
 
     def _reuse(self, nbytes: int) -> mmap.mmap | None:
         for block, size in reversed(self._idle.copy().items()):

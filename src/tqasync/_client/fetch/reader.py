@@ -113,7 +113,10 @@ class BatchReader:
             await self._fill(rows, reads + _storage_reads(others))
             if decoding.decode_cost(column_reads, pad) < _INLINE_BYTES:
                 return self._build(rows, plan, pad)
-            return await self._threads.run(self._build_large, rows, plan, pad)
+            try:
+                return await self._threads.run(self._build_large, rows, plan, pad)
+            finally:
+                self._buffers.release_heap_later()
         except Error:
             raise
         except Exception as error:

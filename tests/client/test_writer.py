@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
+from torch.nested import nested_tensor_from_jagged
 
 import tqasync
 from tests.backends.conftest import storage  # noqa: F401
@@ -158,6 +159,9 @@ async def test_rows_may_widen_a_field_and_bring_other_fields(tq):
         [torch.arange(12).view(2, n, -1)[..., :2] for n in (1, 3, 2)],
         [torch.ones(1, 2), torch.ones(2, 2, dtype=torch.float16), np.ones((1, 3), ">f4")],
         [[[1, 2]], [[3], []], [torch.arange(2)], [[0.5]], [[4]]],
+        [np.full((1, n), 2**63, np.ulonglong) for n in (1, 2, 3)],
+        [torch.ones(1, n, requires_grad=True) * n for n in (1, 2, 3)],
+        [nested_tensor_from_jagged(torch.arange(9), torch.tensor([n, 4, 7])) for n in (0, 1, 4)],
     ],
 )
 async def test_puts_that_are_committed_together_mean_what_they_do_alone(tq, columns):
@@ -325,6 +329,29 @@ async def test_a_wrong_argument_fails_only_its_own_put(tq):
     assert await everything(tq) == [1]
     with pytest.raises(ConfigError, match="not a size"):
         tq.writer("p", buffer_size=0)
+
+
+BROADCAST = torch.ones(1).expand(1, 1 << 40)
+
+
+@pytest.mark.parametrize("column", [BROADCAST, BROADCAST.numpy(), [{"in": BROADCAST}]])
+async def test_a_put_that_can_never_fit_is_refused_before_it_is_copied(tq, column):
+    async with tq.writer("p") as writer:
+        with pytest.raises(Full, match="can never fit"):
+            await writer.put({"huge": column})
+        await writer.put(rows([0]))
+    with tqasync.sync.connect(tq.address) as blocking, blocking.writer("p") as writer:
+        with pytest.raises(Full, match="can never fit"):
+            writer.put({"huge": column})
+        writer.put(rows([1]))
+    assert await everything(tq) == [0, 1]
+
+
+async def test_a_put_that_fits_once_it_is_converted_is_taken(tq):
+    await tq.declare("p", capacity="2MB", dtypes={"x": torch.uint8})
+    async with tq.writer("p") as writer:
+        await writer.put({"x": torch.ones(1, 1 << 20, dtype=torch.int64)})
+    assert (await tq.get(await tq.find("p")))["x"].sum() == 1 << 20
 
 
 async def test_a_writer_takes_rows_only_inside_its_one_block(tq):

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, Self
 
 from tqasync._async.portal import LoopThread, inherited_error
@@ -158,6 +159,10 @@ class Writer:
         self._turn = asyncio.Lock()
         self._waiting = 0  # puts that hold that lock or wait for it
         self._next_yield = 0.0
+        writes = writers.client.writes
+        capacity = writes.capacity_of(writes.encoders.get(partition).schema)
+        self._unchecked_bytes = max(capacity, _INLINE_COPY_BYTES)
+        """A larger put is copied only once the controller has said that it may fit."""
 
     def __repr__(self) -> str:
         return f"<Writer of partition {self.partition!r}>"
@@ -199,6 +204,7 @@ class Writer:
         Raises:
             ConfigError: The call is outside the writer's `with` block.
             SchemaError: The data is no table, or cannot be stored. The writer stays usable.
+            Full: The data is large and can never fit. The writer stays usable.
             Error: An earlier put was refused, with any error of `Queue.put`. This call's rows are
                 the last of its `unwritten`.
         """
@@ -207,11 +213,11 @@ class Writer:
         streams = current_streams(request.columns)
         # A loop of puts must not starve the other tasks, nor put off its own cancellation.
         is_due_to_yield = time.monotonic() > self._next_yield
-        if not (self._waiting or is_due_to_yield or buffer.is_full or streams):
-            try:
-                return self._add(buffer, self._copy(request, _INLINE_COPY_BYTES))
-            except TooLarge:
-                pass
+        needs_thread = bool(streams)  # to wait for a GPU, or for a large copy
+        if not (self._waiting or is_due_to_yield or buffer.is_full or needs_thread):
+            if put := self._copy_within(request, _INLINE_COPY_BYTES):
+                return self._add(buffer, put)
+            needs_thread = True
         self._waiting += 1
         try:
             async with self._turn:
@@ -219,7 +225,8 @@ class Writer:
                     await asyncio.sleep(0)
                     self._next_yield = time.monotonic() + _YIELD_INTERVAL
                 await buffer.room()
-                self._add(buffer, await self._copy_without_blocking(request, streams))
+                put = None if needs_thread else self._copy_within(request, _INLINE_COPY_BYTES)
+                self._add(buffer, put or await self._copy_on_thread(request, streams))
         finally:
             self._waiting -= 1
 
@@ -268,12 +275,14 @@ class Writer:
             _warn_of_unwritten(buffer, "its block was left by an exception")
 
     def _put_blocking(self, call: Callable[[Coroutine[Any, Any, None]], None], *given: Any) -> None:
-        """`put` on the caller's own thread, which hands over to `call` only to wait for room."""
+        """`put` on the caller's own thread, which hands over to `call` only to wait."""
         buffer = self._open_buffer()
         request = self._request(buffer, *given)
         if buffer.is_full:
             call(buffer.room())
-        self._add(buffer, self._copy(request))
+        if not (put := self._copy_within(request, self._unchecked_bytes)):
+            call(self._refuse_if_too_large(request))
+        self._add(buffer, put or self._copy(request))
 
     def _open_buffer(self) -> WriteBuffer:
         if self._buffer is None or self._is_left:
@@ -306,17 +315,23 @@ class Writer:
             nbytes += metadata_bytes([*(request.keys or ()), *(request.tags or ())])
         return BufferedPut(request, copier.tensors, nbytes)
 
-    async def _copy_without_blocking(
-        self, request: WriteRequest, streams: list[Any]
-    ) -> BufferedPut:
-        """Copy a put, on a thread if it is large or has to wait for a GPU."""
-        if not streams:
-            try:
-                return self._copy(request, _INLINE_COPY_BYTES)
-            except TooLarge:
-                pass
-        threads = self._writers.client.threads
-        return await threads.run(call_on_streams, streams, lambda: self._copy(request))
+    def _copy_within(self, request: WriteRequest, limit: int) -> BufferedPut | None:
+        """Copy a put, or return None if that takes more than `limit` bytes."""
+        try:
+            return self._copy(request, limit)
+        except TooLarge:
+            return None
+
+    async def _copy_on_thread(self, request: WriteRequest, streams: list[Any]) -> BufferedPut:
+        run = partial(self._writers.client.threads.run, call_on_streams, streams)
+        put: BufferedPut | None
+        if not (put := await run(lambda: self._copy_within(request, self._unchecked_bytes))):
+            await self._refuse_if_too_large(request)
+        return put or await run(lambda: self._copy(request))
+
+    async def _refuse_if_too_large(self, request: WriteRequest) -> None:
+        """Raise `Full` for a put that can never fit. A broadcast one could exhaust the memory."""
+        await self._writers.client.writes.refuse_if_too_large(request, request.columns)
 
     def _add(self, buffer: WriteBuffer, put: BufferedPut) -> None:
         if not buffer.add(put):

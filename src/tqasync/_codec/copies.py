@@ -6,6 +6,7 @@ commit, and a refused row goes back to its caller as it was given.
 
 import copy
 import math
+import sys
 from itertools import chain, pairwise
 from typing import Any
 
@@ -14,10 +15,11 @@ import torch
 from numpy.typing import NDArray
 
 from tqasync._codec.columns import RaggedColumn
+from tqasync._codec.estimates import least_object_bytes
 from tqasync._codec.nesting import Ancestors, NestingError, descend
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import allocate, bytes_of, check_plain, name_of
-from tqasync._codec.torch_private import JaggedOffsets
+from tqasync._codec.tensors import allocate, bytes_of, check_plain, name_of, numpy_view
+from tqasync._codec.torch_private import JaggedOffsets, jagged_parts
 from tqasync._schema import show_field
 from tqasync.errors import SchemaError
 
@@ -58,7 +60,7 @@ class ColumnCopier:
 
     def _column(self, name: str, values: Any) -> Any:
         if isinstance(values, torch.Tensor):
-            if (array := _view_of(values)) is not None:
+            if (array := numpy_view(values)) is not None:
                 self.tensors.append(name)
                 return self._array(array)
             return self._jagged(values) if values.is_nested else self._tensor(values)
@@ -101,7 +103,7 @@ class ColumnCopier:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         # Not `clone`, whose threads hang in a forked child.
-        if (array := _view_of(tensor)) is not None:
+        if (array := numpy_view(tensor)) is not None:
             return torch.from_numpy(self._array(array))
         check_plain(tensor)
         self._count(tensor.nbytes + _ARRAY_BYTES)
@@ -110,10 +112,11 @@ class ColumnCopier:
         return flat.view(tensor.shape)
 
     def _jagged(self, jagged: Any) -> torch.Tensor:
-        axis = [isinstance(size, int) for size in jagged.shape[1:]].index(False)
-        if jagged.lengths() is None:
-            offsets = jagged.offsets().tolist()
-            values = jagged.values().narrow(axis, offsets[0], offsets[-1] - offsets[0])
+        parts = jagged_parts(jagged, sys.maxsize)
+        axis = 0 if parts else [isinstance(size, int) for size in jagged.shape[1:]].index(False)
+        if parts or jagged.lengths() is None:
+            values, offsets = parts or (jagged.values(), jagged.offsets().tolist())
+            values = values.narrow(axis, offsets[0], offsets[-1] - offsets[0])
             sizes = [stop - start for start, stop in pairwise(offsets)]
         else:  # a view with gaps between its rows
             rows = jagged.detach().unbind()
@@ -122,21 +125,15 @@ class ColumnCopier:
 
     def _object(self, value: Any) -> Any:
         """Copy a value as a reader would get it, which works for all that can be stored."""
+        self._count(least := least_object_bytes(value))  # since encoding may copy its arrays
         pieces = self._objects.encode(value)
-        self._count(sum(map(len, pieces)) + _ARRAY_BYTES)
+        self._count(sum(map(len, pieces)) + _ARRAY_BYTES - least)
         return self._objects.decode(memoryview(bytearray().join(pieces)))
 
     def _count(self, nbytes: int) -> None:
         self.nbytes += nbytes
         if self.nbytes > self._limit:
             raise TooLarge
-
-
-def _view_of(tensor: torch.Tensor) -> NDArray[Any] | None:
-    try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):  # not plain, on a device, in a graph, or unknown to NumPy
-        return None
 
 
 def with_tensors(columns: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
@@ -173,7 +170,8 @@ def _join_arrays(arrays: list[NDArray[Any]]) -> Any:
     if len(shapes[0]) > 2 and {shape[2:] for shape in shapes} != {tail}:
         return None
     # Not `np.concatenate`, which gives up the GIL for each array, and then waits for the producer.
-    items = np.frombuffer(bytearray().join(arrays), dtype)  # type: ignore[arg-type]
+    memory = bytearray().join(arrays)  # type: ignore[arg-type]
+    items = np.frombuffer(memory, name_of(dtype))  # by name, as torch refuses NumPy's ulonglong
     if len(shapes[0]) == 1:
         return items
     sizes = [shape[1] for shape in shapes for _ in range(shape[0])]

@@ -225,7 +225,7 @@ class _ColumnMatcher:
             rows = shape[0]
             sizes = [shape[1]] * rows if self._ragged else None
             return EncodedColumn(self._field, [view.cast("B")], sizes, self._inference), rows
-        except (TypeError, RuntimeError):  # an array is empty, strided, sparse, or in a graph
+        except (TypeError, RuntimeError):  # an array is empty, strided, sparse or conjugate
             return None, 0
 
     def _view_of(self, values: Any) -> memoryview | None:
@@ -233,7 +233,7 @@ class _ColumnMatcher:
         array: NDArray[Any]
         if type(values) is torch.Tensor and values.is_cpu:
             if values.dtype is self._tensor_dtype:
-                array = values.numpy()
+                array = (values.detach() if values.requires_grad else values).numpy()
             elif values.dtype is self._viewed_dtype:
                 array = values.view(torch.int16 if values.itemsize == 2 else torch.uint8).numpy()
             else:

@@ -53,6 +53,11 @@ def least_bytes(columns: dict[str, Any], schema: Schema) -> int:
     return total
 
 
+def least_object_bytes(value: Any) -> int:
+    """A lower bound on the bytes that a value takes in a field of objects."""
+    return _least_bytes(value, None)
+
+
 def _array_bytes(value: Any) -> int:
     try:
         return value.nbytes if type(value) in ARRAYS else 0

@@ -13,6 +13,10 @@ from tqasync.errors import ConfigError, SchemaError
 Array: TypeAlias = torch.Tensor | NDArray[Any]
 ARRAYS = (torch.Tensor, np.ndarray)
 
+_NUMPY_DTYPES = frozenset(
+    dtype for dtype in map(vars(torch).get, np.sctypeDict) if isinstance(dtype, torch.dtype)
+)
+
 
 @cache
 def name_of(dtype: torch.dtype | np.dtype[Any]) -> str:
@@ -42,15 +46,26 @@ def declared_name(dtype: Any) -> str:
     raise ConfigError(f"{dtype!r} is not a dtype: use torch's, such as torch.int64")
 
 
+def numpy_view(tensor: torch.Tensor) -> NDArray[Any] | None:
+    """A tensor's memory as an array, or None if NumPy cannot view it.
+
+    The usual obstacles are looked for first, since an error from torch costs more than a small put.
+    """
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.dtype not in _NUMPY_DTYPES:
+        return None
+    try:
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    except (TypeError, RuntimeError):  # sparse, nested, or a conjugate or negative view
+        return None
+
+
 def bytes_of(array: Array) -> memoryview:
     """The elements in C order. A view, wherever the array already lies that way."""
     if isinstance(array, np.ndarray):
         native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
         return native.reshape(-1).view(np.uint8).data
-    try:
-        return array.numpy().data.cast("B")
-    except (TypeError, RuntimeError):
-        pass  # empty, strided, on a device, in a graph, or of a dtype that NumPy lacks
+    if (view := numpy_view(array)) is not None and view.size and view.data.c_contiguous:
+        return view.data.cast("B")
     check_plain(array)
     try:
         tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -168,10 +168,8 @@ class WriteClient:
         if is_small:
             async with self._in_order():
                 return await self._threads.run(call_on_streams, streams, encode)
-        least = await self._threads.run(least_bytes, columns, schema)
-        total = self._connection.welcome.capacity
-        if least > min(schema.declared.capacity or total, total):
-            await self._refuse_if_too_large(request, columns)
+        if await self._threads.run(least_bytes, columns, schema) > self.capacity_of(schema):
+            await self.refuse_if_too_large(request, columns)
         return await self._threads.run(call_on_streams, streams, encode)
 
     @asynccontextmanager
@@ -184,7 +182,12 @@ class WriteClient:
         finally:
             self._ordered -= 1
 
-    async def _refuse_if_too_large(self, request: WriteRequest, columns: dict[str, object]) -> None:
+    def capacity_of(self, schema: Schema) -> int:
+        """The most bytes that a partition with this schema holds."""
+        total = self._connection.welcome.capacity
+        return min(schema.declared.capacity or total, total)
+
+    async def refuse_if_too_large(self, request: WriteRequest, columns: dict[str, object]) -> None:
         """Raise `Full` before a write is copied, if today's capacity and types cannot take it."""
         reply = await self._connection.request(request.timeout, wire.Describe, request.partition)
         nbytes = await self._threads.run(least_bytes, columns, reply.schema)
@@ -350,12 +353,11 @@ class WriteClient:
     def _blob_bytes(self, schema: Schema, room: Reserved | None) -> int:
         """The size at which to cut a write into blobs."""
         welcome = self._connection.welcome
-        total = welcome.capacity
-        capacity = room.capacity if room else min(schema.declared.capacity or total, total)
+        capacity = room.capacity if room else self.capacity_of(schema)
         # Rows that outlive their neighbours must not keep much of the capacity from being freed.
         nbytes = min(_MAX_BLOB, capacity // 64)
         if welcome.spill:  # and a blob is in memory whole or not at all
-            nbytes = min(nbytes, total // 8)
+            nbytes = min(nbytes, welcome.capacity // 8)
         return max(nbytes, _MIN_BLOB)
 
 

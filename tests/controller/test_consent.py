@@ -78,6 +78,16 @@ def test_another_connection_may_consume_a_step_before_its_report_arrives(driver)
     assert stream.client.status().partitions["p"].tasks["t"].done == 1
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_extra_steps_that_ranks_leave_behind_are_undone_by_an_update(driver, restarts):
+    stream = quick_stream(driver, 42, wire.TaskConfig(("x",), 1, ranked=True, dp_size=1))
+    stream.leave()
+    if restarts:
+        driver.restart()
+    stream.client.update("p", [rows_of(stream)[0] + 10], [{"x": -1}])
+    assert stream.client.status().partitions["p"].tasks["t"].leased == 4
+
+
 @pytest.mark.parametrize(
     ("config", "params"),
     [

@@ -27,7 +27,7 @@ from tqasync._controller.feed_interface import feed_recipe
 from tqasync._controller.scheduling.membership import Member, Membership
 from tqasync._controller.state import Ledger, Partition, Step, facts
 from tqasync._controller.state.bookkeeping import read_bytes
-from tqasync._controller.state.task import LEASED, READY, WAITING, RowChanges
+from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, RowChanges
 from tqasync._schema import Field
 from tqasync.protocols import Ids
 
@@ -48,7 +48,7 @@ class Delivery:
         """The partition's version when the last step started, and those of that step's rows."""
 
         self._active: dict[Member, None] = {}  # quick members that have just begun a step
-        self._extended: Member | None = None  # the last one that was given extra steps
+        self._extended: MemberRecord | None = None  # the last one that was given extra steps
         self._outdated: list[Step] | None = None  # to undo once all consent has ended
         self._returned: list[Ids] = []  # rows that are to go before theirs
         self._most_extra = wire.MAX_AHEAD  # which grows again slowly after some were undone
@@ -98,7 +98,7 @@ class Delivery:
         """Give a quick member credit for extra steps, once it has used half of what it had."""
         most = min(member.ahead, self._steps_that_fit, self._most_extra)
         if 2 * member.extra < most and self._outdated is None and self._allows_consent:
-            self._extended = member
+            self._extended = member.record
             member.extra = most
 
     def _bound_extra(self, member: Member, steps: list[Step], cells: wire.Cells) -> None:
@@ -134,12 +134,11 @@ class Delivery:
         return bool(returned)
 
     def _extra_steps(self) -> list[Step]:
-        """The unstarted steps beyond `prefetch`, unless asking for one explains them."""
-        if (member := self._extended) is None or self._membership.held:
+        """The unstarted steps beyond `prefetch`, once a member was given extra ones."""
+        if (record := self._extended) is None or self._membership.held:
             return []
-        name, prefetch = member.cohort.name, member.params.prefetch
-        steps = [step for step in self._task.unstarted.values() if step.cohort == name]
-        return steps[prefetch:] if len(steps) > prefetch + 1 else []
+        steps = [step for step in self._task.unstarted.values() if step.cohort == record.cohort]
+        return steps[record.params.prefetch :]
 
     def take_back(self) -> None:
         """Recall all consent, and have `undo_outdated` undo the extra steps once it has ended."""
@@ -170,10 +169,9 @@ class Delivery:
 
     def restore(self, *, may_extend: bool) -> None:
         """Take over from an earlier controller. Its members have dropped their offers."""
-        members = self._membership.members.values()
-        if may_extend and self._allows_consent:
-            self._extended = next(iter(members), None)
-        for member in members:
+        if may_extend and self._allows_consent:  # lockstep steps outlast the ranks that leave
+            self._extended = next(iter(self._task.all_member_records()), None)
+        for member in self._membership.members.values():
             _recall(member)
 
     # Beginning

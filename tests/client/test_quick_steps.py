@@ -9,6 +9,7 @@ import pytest
 import tqasync
 from tests.client.forked import child
 from tests.client.streaming import counts, fill, flat, numbered, ranks, reader, rest, take, xs
+from tests.durable.controllers import restartable
 from tqasync import LeaseLost, Rank
 from tqasync import _wire as wire
 from tqasync._client.connection import Connection
@@ -102,6 +103,16 @@ async def test_a_change_shows_after_no_more_steps_than_prefetch(tq, rank, change
     assert flat(await rest(stream)) == [21, 22, *third, *range(24, 200)]
 
 
+@alone_or_in_lockstep
+async def test_an_update_shows_in_the_only_step_beyond_prefetch(tq, rank):
+    meta = await fill(tq, 24)
+    stream = reader(tq, 1, rank=rank)
+    for _ in range(21):
+        await anext(stream)
+    await tq.update(meta[23], numbered(1, 1000))
+    assert flat(await rest(stream)) == [21, 22, 1000]
+
+
 async def test_a_staleness_bound_that_is_declared_later_holds(tq):
     await fill(tq, 200, seal=False, declare=False)
     stream = reader(tq, 1)
@@ -125,6 +136,26 @@ async def test_a_lost_rank_or_a_load_stops_a_rank_that_has_consent(tq, cause):
     with pytest.raises(LeaseLost, match="dp_rank 1"):
         await anext(survivor)
     assert await take(reader(tq, 1, rank=Rank(0, 2))) == [38 if cause == "loss" else 0]
+
+
+@pytest.mark.parametrize("left", ["stream", "queue"])
+async def test_an_exception_repeats_no_step_that_all_ranks_acked_before_it(tmp_path, left):
+    with restartable(tmp_path) as controller:
+        address = controller.address
+        async with tqasync.connect(address) as tq, tqasync.connect(address) as own:
+            await fill(tq, 400)
+            failing, peer = reader(own, 1, rank=Rank(0, 2)), reader(tq, 1, rank=Rank(1, 2))
+            await warm_up(tq, failing, peer)
+            controller.freeze()
+            for _ in range(10):
+                await anext(failing)
+                await anext(peer)
+            block = failing if left == "stream" else own
+            leaving = asyncio.ensure_future(block.__aexit__(ValueError, ValueError(), None))
+            await asyncio.wait([leaving], timeout=0.05)  # all is in the controller's sockets
+            controller.thaw()
+            await leaving
+            assert (await counts(tq)).done == 2 * 29
 
 
 async def test_a_competitor_gets_the_steps_that_a_busy_consumer_had_consent_for(tq):

@@ -32,6 +32,7 @@ logger = logging.getLogger("tqasync.controller.core")
 _NOTED_SILENCE = 6.0  # seconds: a lost packet or two is no finding
 _REPORT_DELAY = 0.002  # seconds
 _MOST_REPORTING = 64  # sessions, whose reports one run can handle in a moment
+_DEPARTURES = (wire.Leave, wire.Goodbye)
 
 
 class ControllerDriver:
@@ -53,6 +54,7 @@ class ControllerDriver:
         self._senders: set[str] = set()  # of the messages that caused them
         self._reports: dict[str, list[wire.ToController]] = {}  # by session, until the next run
         self._report_timer: asyncio.TimerHandle | None = None
+        self._losses: dict[str, wire.ToController] = {}  # by session, behind its peers' reports
         self._failed = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -191,7 +193,14 @@ class ControllerDriver:
         """Run the state machine on a client's messages, unless all are reports of quick steps.
 
         Nobody waits for those, so they are put off until the next run, which serves many at once.
+        Word of a lost rank is put off as long, since it voids the acks of its peers, and reports
+        that they wrote before it may still be in their sockets.
         """
+        if self._losses:
+            self._handle_loss(session)
+        if messages and isinstance(last := messages[-1], _DEPARTURES) and last.lost:
+            self._losses[session] = messages.pop()
+            self._loop.call_later(_REPORT_DELAY, self._handle_loss, session)
         if len(self._reports) >= _MOST_REPORTING or not all(map(wire.is_report, messages)):
             self._run(session, messages)
             return
@@ -201,6 +210,10 @@ class ControllerDriver:
         reports += messages
         if len(reports) >= wire.MAX_AHEAD // 4:  # before the consumer's consent runs out
             self._run()
+
+    def _handle_loss(self, session: str) -> None:
+        if loss := self._losses.pop(session, None):
+            self._run(session, [loss])
 
     def _handle_reports(self) -> None:
         reports, self._reports = self._reports, {}

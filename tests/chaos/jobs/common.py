@@ -219,8 +219,10 @@ async def next_batch(context, name, batches, **given):
 
 def _unconfirmed_acks(stream):
     """How many acks a quick stream has written that the controller has yet to confirm."""
-    sent = stream._consumer._connection.channel.unconfirmed(wire.ToController)
-    return sum(len(message.steps) for message in sent if isinstance(message, wire.Ack))
+    consumer = stream._consumer
+    sent = consumer._connection.channel.unconfirmed(wire.ToController)
+    reports = filter(wire.is_report, sent)
+    return sum(len(report.steps) for report in reports if report.stream == consumer._id)
 
 
 def make_rows(context, sizes):

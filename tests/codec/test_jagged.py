@@ -62,3 +62,18 @@ async def test_batches_that_a_consumer_waits_for_keep_their_own_rows(tq):
     for batch, row, (a, b) in zip(batches, rows, sizes, strict=True):
         assert_same({name: list(batch[name].unbind()) for name in row}, row)
         assert (batch["a"].offsets() is batch["b"].offsets()) == (a == b)
+
+
+async def test_a_batch_is_ordinary_though_a_task_awaits_under_inference_mode(tq):
+    async def put(is_inference):
+        with torch.inference_mode(is_inference):
+            await tq.put("p", {"x": [torch.ones(2)], "y": torch.ones(1)})
+            await next_batch
+
+    async with tq.stream("p", task="t", fields=["x", "y"], batch_size=1) as stream:
+        for is_inference in (False, False, True, True, False):
+            next_batch = asyncio.ensure_future(anext(stream))
+            await asyncio.create_task(put(is_inference))
+            batch, _ = next_batch.result()
+            assert batch["x"].mul_(2).values().tolist() == [2, 2]
+            assert batch["y"].mul_(2).tolist() == [2]

@@ -1,6 +1,6 @@
 """Converts between tensors or arrays and plain bytes."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -94,6 +94,14 @@ def check_plain(tensor: torch.Tensor) -> None:
 def unmovable(dtype: str, advice: str) -> str:
     """The end of the error for a dtype that torch can store but not copy, such as int4."""
     return f"is {dtype}, whose items torch cannot move: {advice} as torch.uint8"
+
+
+def without_inference_mode() -> AbstractContextManager[Any]:
+    """A context in which new tensors are ordinary ones.
+
+    That mode belongs to the thread, so any task that awaits under it turns it on for the others.
+    """
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def flat_tensor(memory: memoryview, dtype: torch.dtype) -> torch.Tensor:

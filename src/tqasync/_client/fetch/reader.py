@@ -17,7 +17,7 @@ from tqasync._codec import decode as decoding
 from tqasync._codec.decode import ColumnRead, column_reads_of, decode
 from tqasync._codec.jagged import JaggedBuilder
 from tqasync._codec.objects import ObjectCodec
-from tqasync._codec.tensors import allocate, torch_dtype
+from tqasync._codec.tensors import allocate, torch_dtype, without_inference_mode
 from tqasync._formatting import show_rows
 from tqasync.errors import DataLost, Error, Full
 from tqasync.protocols import VIEW_THRESHOLD, Read
@@ -64,7 +64,8 @@ class BatchReader:
 
     def build_ahead(self) -> None:
         """Do the part of the next batch's decoding that needs no rows. Call this before a wait."""
-        self._jagged.build_ahead()
+        with without_inference_mode():
+            self._jagged.build_ahead()
 
     def read_now(
         self, layout: wire.Layout, batches: Sequence[int], *, pad: Mapping[str, Any], copy: bool
@@ -153,7 +154,8 @@ class BatchReader:
                 # Torch pools this kind itself, and knows when a device has finished with it.
                 dtype = torch_dtype(column.field.dtype)
                 count = column.nbytes // dtype.itemsize
-                column.pinned, column.memory = allocate(count, dtype, pinned=True)
+                with without_inference_mode():
+                    column.pinned, column.memory = allocate(count, dtype, pinned=True)
             else:
                 column.memory = self._buffers.take(column.nbytes)
 
@@ -193,7 +195,8 @@ class BatchReader:
 
     def _decode(self, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
         objects, jagged = self._objects, self._jagged
-        return [decode(reads, len(span), objects, jagged, pad) for span, reads in plan]
+        with without_inference_mode():
+            return [decode(reads, len(span), objects, jagged, pad) for span, reads in plan]
 
     async def _lost_positions(self, rows: _Rows, lost: set[str]) -> list[int]:
         """Find exactly which rows of the `lost` blobs cannot be read.

@@ -64,8 +64,8 @@ def bytes_of(array: Array) -> memoryview:
     if isinstance(array, np.ndarray):
         native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
         return native.reshape(-1).view(np.uint8).data
-    if (view := numpy_view(array)) is not None and view.size and view.data.c_contiguous:
-        return view.data.cast("B")
+    if (view := numpy_view(array)) is not None and view.size and (data := view.data).c_contiguous:
+        return data.cast("B")
     check_plain(array)
     try:
         tensor = array.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -275,7 +276,7 @@ async def test_a_refusal_hands_back_the_faulty_put_and_all_after_it(tq, kind, fa
             usual = {"data": rows([n]), "groups": [n], "group_size": 3, "tags": [{"n": n}]}
             await writer.put(**fault if n == 5 else usual | {"keys": [str(n)]})
         await tq.clear(blocker)
-        with pytest.raises(kind, match="rows in this error's `unwritten`") as first:
+        with pytest.raises(kind, match="this error's `unwritten` holds the") as first:
             await writer.flush()
         with pytest.raises(kind) as second:
             await writer.put(rows([9]))
@@ -439,17 +440,52 @@ async def test_closing_the_queue_commits_what_has_room_and_the_exit_raises_the_r
 # Acks
 
 
-@pytest.mark.parametrize("ack", ["auto", "manual"])
-@pytest.mark.parametrize("in_tasks", [False, True])
-async def test_an_ack_waits_for_the_buffered_outputs_of_its_step(ack, in_tasks):
+async def put_in_the_body(batches, work):
+    async for item in batches:
+        await work(*item)
+
+
+async def put_in_tasks(batches, work):
+    async for item in batches:
+        await asyncio.create_task(work(*item))
+
+
+async def step_in_tasks(batches, work):
+    """As `asyncio.wait_for(anext(batches), ...)` does before Python 3.12."""
+    while item := await asyncio.ensure_future(anext(batches, None)):
+        await work(*item)
+
+
+async def put_in_a_worker(batches, work):
+    async def serve():
+        while item := await pending.get():
+            await work(*item)
+
+    pending = asyncio.Queue()
+    worker = asyncio.create_task(serve())
+    async for item in batches:
+        pending.put_nowait(item)
+    pending.put_nowait(None)
+    await worker
+
+
+@pytest.mark.parametrize(
+    ("ack", "loop"),
+    [
+        *product(["auto", "manual"], [put_in_the_body, put_in_tasks, step_in_tasks]),
+        ("manual", put_in_a_worker),
+    ],
+)
+async def test_an_ack_waits_for_the_buffered_outputs_of_its_step(ack, loop):
     async def stage():
+        async def work(batch, meta):
+            await put_each(writer, batch["n"].tolist())
+            if ack == "manual":
+                await tq.ack(meta)
+
         options = {"task": "t", "fields": ["n"], "batch_size": 2, "ack": ack}
         async with tq.writer("p") as writer, tq.stream("in", **options) as batches:
-            async for batch, meta in batches:
-                putting = put_each(writer, batch["n"].tolist())
-                await (asyncio.create_task(putting) if in_tasks else putting)
-                if ack == "manual":
-                    await tq.ack(meta)
+            await loop(batches, work)
 
     async with tqasync.open(warn_after=0.02) as tq:
         await tq.declare("in", tasks=["t"])
@@ -463,6 +499,21 @@ async def test_an_ack_waits_for_the_buffered_outputs_of_its_step(ack, in_tasks):
         await tq.clear(blocker)
         await running
         assert (await everything(tq), len(await tq.find("in"))) == ([0, 1, 2, 3], 0)
+
+
+@pytest.mark.parametrize("ack", ["auto", "manual"])
+async def test_an_ack_does_not_wait_for_puts_from_before_its_stream(tq, ack):
+    await tq.declare("p", tasks=["t"], capacity=4 * ROW)
+    async with tq.writer("p") as writer:
+        await put_each(writer, range(12))
+        seen = []
+        options = {"task": "t", "fields": ["n"], "batch_size": 2, "max_steps": 6, "ack": ack}
+        async with tq.stream("p", **options) as batches:
+            async for batch, meta in batches:
+                seen += batch["n"].tolist()
+                if ack == "manual":
+                    await tq.ack(meta)
+    assert seen == list(range(12))
 
 
 async def test_a_step_whose_outputs_are_refused_is_delivered_again(tq):

@@ -17,12 +17,13 @@ from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
-from tqasync._client.writes.outputs import current_outputs
+from tqasync._client.writes.outputs import forget_puts, note_put
 from tqasync._client.writes.sender import BufferSender
 from tqasync._codec.copies import ColumnCopier, TooLarge
 from tqasync._codec.cuda_streams import call_on_streams, current_streams
 from tqasync._codec.inputs import Data
 from tqasync._codec.objects import ObjectCodec
+from tqasync._formatting import show_count
 from tqasync._wire import metadata_bytes
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 
@@ -40,7 +41,7 @@ class Writers:
         self.client = client
         self.objects = ObjectCodec(allow_pickle=client.settings.allow_pickle)
         self._thread: LoopThread | None = None
-        self._is_closed = False
+        self.is_closed = False
         self._senders: dict[WriteBuffer, BufferSender] = {}
         # Only that thread touches these:
         self._own: ClientContext | None = None
@@ -104,7 +105,7 @@ class Writers:
     # On the thread
 
     async def _connect(self) -> ClientContext:
-        if self._is_closed:
+        if self.is_closed:
             raise Disconnected("this queue is closed")
         if self._own and self._own.connection.error:
             await self._own.aclose(lost=False)
@@ -120,7 +121,7 @@ class Writers:
             self._senders.pop(buffer, None)
 
     async def _disconnect(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         async with self._connecting:
             for buffer in list(self._senders):
                 await self._stop(buffer)
@@ -133,9 +134,9 @@ class Writers:
 def _warn_of_unwritten(buffer: WriteBuffer, cause: str) -> None:
     if rows := buffer.rows:
         logger.warning(
-            "the writer of partition %r has not written %d rows, and %s: %s. "
+            "the writer of partition %r has not written %s, and %s: %s. "
             "Its flush() raises an error that holds them",
-            buffer.partition, rows, cause, buffer.error,
+            buffer.partition, show_count(rows, "row"), cause, buffer.error,
         )  # fmt: skip
 
 
@@ -271,7 +272,7 @@ class Writer:
 
     async def _close(self, buffer: WriteBuffer, is_clean: bool) -> None:
         await self._writers.close(buffer)
-        if not is_clean:
+        if not (is_clean or self._writers.is_closed):  # or else closing the queue has warned
             _warn_of_unwritten(buffer, "its block was left by an exception")
 
     def _put_blocking(self, call: Callable[[Coroutine[Any, Any, None]], None], *given: Any) -> None:
@@ -336,18 +337,16 @@ class Writer:
     def _add(self, buffer: WriteBuffer, put: BufferedPut) -> None:
         if not buffer.add(put):
             raise self._refusal(buffer, put) if buffer.error else self._outside_block()
-        for outputs in current_outputs.get():
-            outputs.puts[buffer] = put.position
+        note_put(buffer, put.position)
 
     def _refusal(self, buffer: WriteBuffer, *own: BufferedPut) -> Error:
         """The buffer's error, with the puts that no earlier call has handed back."""
         cause, puts = buffer.error, [*buffer.take_unwritten(), *own]
         assert cause is not None
-        for outputs in current_outputs.get():  # the caller knows now, and decides on the ack
-            outputs.puts.pop(buffer, None)
+        forget_puts(buffer)
         rows = sum(put.request.rows for put in puts)
         outcome = (
-            f"the {rows} rows in this error's `unwritten` were not written"
+            f"this error's `unwritten` holds the {show_count(rows, 'row')} that it has not written"
             if puts
             else "an earlier error holds the rows that were not written"
         )

@@ -52,6 +52,8 @@ _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE
 class Listener(Protocol):
     """What the connection needs of a stream, to pass it messages and failures."""
 
+    opened_at: float
+
     def receive(self, message: wire.ToStream) -> None: ...
 
     def restarted(self) -> None: ...

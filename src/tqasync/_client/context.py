@@ -20,7 +20,7 @@ from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
 from tqasync._client.writes.client import EncoderCache, WriteClient
-from tqasync._client.writes.outputs import outputs_of
+from tqasync._client.writes.outputs import AWAITED_OUTPUTS, committed, outputs_of, puts_to_await
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
 from tqasync._net.address import Address
@@ -179,9 +179,11 @@ class ClientContext:
     async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
         """Ack or release streamed rows. An ack waits for the buffered puts made of them."""
         lease_ref = self.lease_ref(meta)
-        if not release and (outputs := outputs_of(*lease_ref.task[:2])) and outputs.puts:
-            what = "the rows that were put in a writer, before acking their input"
-            await self.watchdog.watch(outputs.committed(), what, checks.seconds("timeout", timeout))
+        stream = self.connection.listeners.get(lease_ref.stream)
+        outputs = outputs_of(*lease_ref.task[:2])
+        if not release and (puts := puts_to_await([outputs], stream.opened_at if stream else 0.0)):
+            seconds = checks.seconds("timeout", timeout)
+            await self.watchdog.watch(committed(puts), AWAITED_OUTPUTS, seconds)
         await self.connection.request(timeout, wire.Settle, lease_ref, target_ids(meta), release)
 
 

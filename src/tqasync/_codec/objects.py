@@ -176,7 +176,7 @@ class ObjectCodec:
         if not self._allow_pickle:
             raise SchemaError(
                 f"holds {what}, which needs pickle: use plain values, or pass "
-                "`allow_pickle=True` to the writer and to every reader"
+                "`allow_pickle=True` to the producer's `connect` and to every reader's"
             )
         try:
             return msgpack.Ext(Ext.PICKLE.value, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +22,14 @@ from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.pace import Pace
 from tqasync._client.streaming.position import PositionTracker, with_recipe
 from tqasync._client.streaming.prefetcher import Prefetcher
-from tqasync._client.writes.outputs import Outputs, track_outputs
+from tqasync._client.writes.outputs import (
+    AWAITED_OUTPUTS,
+    Outputs,
+    Puts,
+    committed,
+    puts_to_await,
+    track_outputs,
+)
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
@@ -71,6 +79,7 @@ class Consumer:
         self.error: BaseException | None = None  # which every further call raises
         self._left = False
         self.ended = False
+        self.opened_at = monotonic()
         self._bar = None
         if options.progress:  # only then is rich imported
             from tqasync._client.streaming.progress_bar import ProgressBar
@@ -195,11 +204,9 @@ class Consumer:
             await watch(write.finished.wait(), what, timeout)
             if write.error:  # an ack now would lose what the write was to make of these rows
                 await self._leave_and_raise(write.error)
-        for step in due:
-            if step.outputs and step.outputs.puts:
-                what = "the rows that were put in a writer, before acking their input"
-                if error := await watch(_refusal_of(step.outputs), what, timeout):
-                    await self._leave_and_raise(error)
+        puts = puts_to_await([step.outputs for step in due], self.opened_at)
+        if puts and (error := await watch(_refusal_of(puts), AWAITED_OUTPUTS, timeout)):
+            await self._leave_and_raise(error)
         for _ in due[: len(self._unacked)]:
             self._unacked.popleft()
         return tuple([unacked.step for unacked in due])
@@ -414,10 +421,10 @@ class Consumer:
             self._bar.close()
 
 
-async def _refusal_of(outputs: Outputs) -> Error | None:
+async def _refusal_of(puts: Puts) -> Error | None:
     """Wait until buffered puts are committed. Returns the error if one was refused."""
     try:
-        await outputs.committed()
+        await committed(puts)
     except Error as error:
         return error
     return None

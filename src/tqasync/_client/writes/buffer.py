@@ -136,8 +136,10 @@ class WriteBuffer:
         """`wait`, and raise the error, for a caller to which the refused rows are of no use."""
         if not self.inherited and not await self.wait(position):
             assert self.error is not None
-            text = f"the writer of partition {self.partition!r} has failed: {self.error}"
-            raise type(self.error)(text)
+            raise type(self.error)(
+                f"the writer of partition {self.partition!r} has failed, and its flush() raises an "
+                f"error with the rows that it has not written: {self.error}"
+            )
 
     def take_unwritten(self) -> list[BufferedPut]:
         """Once the buffer has failed, hand over its puts. Only one caller gets each."""

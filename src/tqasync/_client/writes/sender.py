@@ -159,7 +159,7 @@ class BufferSender:
     def _refusal(self, error: Exception) -> Error:
         """The error that the writer raises, which says whether any rows are in doubt."""
         if isinstance(error, Timeout) and not self._waits:
-            return Timeout(f"it was closed, and could not wait: {error}")
+            return Timeout(f"a closed writer does not wait, so its write {error}")
         if isinstance(error, Error) and not isinstance(error, Disconnected):
             return error
         text = str(error) if isinstance(error, Error) else f"the write failed with {error!r}"

@@ -246,7 +246,7 @@ async def test_a_fall_back_to_http_warns_with_its_cause(monkeypatch, caplog, cal
     monkeypatch.setattr(f"tqasync.backends.memory.{call}", failing(code))
     assert not await round_trip(capacity="64GB")
     [message] = caplog.messages
-    assert all(part in message for part in (warning, os.strerror(code), "HTTP"))
+    assert all(part in message for part in (warning, os.strerror(code), "TCP"))
 
     assert not await round_trip(capacity="1MB", shared_memory=False)
     assert caplog.messages == [message]

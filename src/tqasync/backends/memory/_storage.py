@@ -233,7 +233,7 @@ class UnitDirectory:
             except OSError as error:
                 logger.warning(
                     "the memory of storage unit %s cannot be mapped (%s), so this client uses "
-                    "HTTP, which is slower; set shared_memory=False if that is intended",
+                    "TCP, which is slower; set shared_memory=False if that is intended",
                     *(info.id, str(error) or "it did not answer within `connect_timeout`"),
                 )
         address, extra = (self._address, 0.0) if is_own else (info.address(token), _REPORT_SECONDS)

@@ -67,14 +67,14 @@ class ShmServer:
     def start(self) -> None:
         """Listen, if this system can. An abstract name leaves no file behind."""
         if self._unit.memfd_error:
-            _warn_of_http(self._unit.memfd_error)
+            _warn_of_tcp(self._unit.memfd_error)
             return
         name, listener = f"\0tqasync-{secrets.token_hex(16)}", socket.socket(socket.AF_UNIX)
         try:
             listener.bind(name)
         except OSError as error:
             listener.close()
-            _warn_of_http(error)
+            _warn_of_tcp(error)
             return
         register_socket(listener)
         listener.listen(socket.SOMAXCONN)
@@ -159,10 +159,10 @@ class ShmServer:
         return b"".join([ADDRESS.pack(offset, stamp) for _, offset, stamp in addresses])
 
 
-def _warn_of_http(cause: OSError) -> None:
+def _warn_of_tcp(cause: OSError) -> None:
     if sys.platform == "linux":  # elsewhere there is no other way
         logger.warning(
-            "this storage unit cannot share its memory (%s), so clients on its host use HTTP, "
+            "this storage unit cannot share its memory (%s), so clients on its host use TCP, "
             "which is slower; set shared_memory=False if that is intended",
             cause,
         )

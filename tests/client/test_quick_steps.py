@@ -14,6 +14,7 @@ from tqasync import LeaseLost, Rank
 from tqasync import _wire as wire
 from tqasync._client.connection import Connection
 from tqasync._client.streaming import pace
+from tqasync._controller.scheduling import delivery
 
 alone_or_in_lockstep = pytest.mark.parametrize("rank", [None, Rank(0, 1)])
 
@@ -111,6 +112,27 @@ async def test_an_update_shows_in_the_only_step_beyond_prefetch(tq, rank):
         await anext(stream)
     await tq.update(meta[23], numbered(1, 1000))
     assert flat(await rest(stream)) == [21, 22, 1000]
+
+
+async def test_new_tags_show_in_the_steps_that_a_checkpoint_has_restored(tq, tmp_path):
+    await tq.put("p", numbered(100))
+    async with reader(tq, 1, rank=Rank(0, 1)) as stream:
+        await warm_up(tq, stream)
+        await tq.checkpoint(tmp_path / "saved")
+    async with tqasync.open(restore=tmp_path / "saved") as restored:
+        await restored.update((await restored.find("p"))[30:], tags=[{"new": True}] * 70)
+        await restored.seal("p")
+        metas = [meta async for _, meta in reader(restored, 1, rank=Rank(0, 1))]
+    assert [meta.ids[0] for meta in metas if meta.tags[0]] == list(range(30, 100))
+
+
+async def test_uneven_rows_are_fetched_ahead_only_as_far_as_their_padding_allows(tq, monkeypatch):
+    monkeypatch.setattr(delivery, "_EXTRA_BYTES", 32 * 8000)
+    await tq.put("p", {"x": [[1] * (1 if row % 32 else 1000) for row in range(32 * 60)]})
+    stream = reader(tq, 32, rank=Rank(0, 1), pad={"x": 0})
+    for _ in range(20):
+        await anext(stream)
+        assert (await counts(tq)).leased <= 32 * (1 + 2 + 4)
 
 
 async def test_a_staleness_bound_that_is_declared_later_holds(tq):

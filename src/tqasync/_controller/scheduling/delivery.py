@@ -32,6 +32,7 @@ from tqasync._schema import Field
 from tqasync.protocols import Ids
 
 _EXTRA_BYTES = 4 << 20  # of the extra steps that one member is offered
+_PADDING_FACTOR = 4  # they may take this many times as much, should the member pad their rows
 _EXTRA_BOOKKEEPING = 16 << 20  # of a task's extra steps
 _BITS = re.compile(r"\d{1,3}")
 
@@ -105,8 +106,14 @@ class Delivery:
         """Keep a member to as many extra steps as fit in memory, if all are like these."""
         first, schema = steps[0], self._partition.schema
         widths = [_width(schema.field_in(first.generation, name)) for name in first.fields]
-        sizes = cells[..., wire.SIZE].dot(np.array(widths, np.float64)).reshape(len(steps), -1)
-        largest = int(sizes.sum(axis=1).max())
+        sizes = (cells[..., wire.SIZE] * np.array(widths, np.float64)).reshape(
+            len(steps), len(cells) // len(steps), len(widths)
+        )
+        stored, padded = (
+            sizes.sum(axis=(1, 2)),
+            sizes.max(axis=1, initial=0).sum(axis=1) * sizes.shape[1],
+        )
+        largest = int(max(stored.max(), padded.max() / _PADDING_FACTOR))
         self._steps_that_fit = min(
             _EXTRA_BYTES // max(largest, 1),
             _EXTRA_BOOKKEEPING // read_bytes(len(first.ids), len(first.fields)),

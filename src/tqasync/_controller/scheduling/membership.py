@@ -20,15 +20,26 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import compress, dropwhile, repeat
 from math import inf
+from operator import ne
 
 import numpy as np
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.timing import StepTimer
 from tqasync._controller.sessions import Departure, ParkedRequest, Session
-from tqasync._controller.state import Lease, Ledger, MemberRecord, Partition, Step, Task, facts
+from tqasync._controller.state import (
+    Lease,
+    Ledger,
+    Mask,
+    MemberRecord,
+    Partition,
+    Slots,
+    Step,
+    Task,
+    facts,
+)
 from tqasync._controller.timers import Timer
 from tqasync.errors import Error, LeaseLost
 
@@ -466,9 +477,17 @@ class Membership:
         return (
             not self._has_cleared_rows(step)
             and np.array_equal(table.cells_at(slots[found], step.fields), step.cells[found])
-            and (not step.fault or table.values("tags", slots[found]) == step.row_metadata.tags)
+            and not self._has_new_tags(step, slots, found)
             and not self._is_invalid(step)
         )
+
+    def _has_new_tags(self, step: Step, slots: Slots, found: Mask) -> bool:
+        """Whether tags have changed that nobody has been given. A replay's change at every step."""
+        if not step.fault and (step.number is not None or self.task.replays):
+            return False
+        now = self.task.table.values("tags", slots[found]) or repeat(None)
+        then = compress(step.row_metadata.tags or repeat(None), found)
+        return any(map(ne, then, now))
 
     def _has_cleared_rows(self, step: Step) -> bool:
         """Whether some of a step's rows are gone, other than a replay buffer's oldest.

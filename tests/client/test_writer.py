@@ -502,13 +502,19 @@ async def test_an_ack_waits_for_the_buffered_outputs_of_its_step(ack, loop):
 
 
 @pytest.mark.parametrize("ack", ["auto", "manual"])
-async def test_an_ack_does_not_wait_for_puts_from_before_its_stream(tq, ack):
+@pytest.mark.parametrize("in_a_task", [False, True])
+async def test_an_ack_does_not_wait_for_the_puts_of_its_input(tq, ack, in_a_task):
     await tq.declare("p", tasks=["t"], capacity=4 * ROW)
+    await tq.put("p", rows([-1, -1]))
+    async with stream(tq, 2) as earlier:  # whose last step is over, and has no further outputs
+        await anext(earlier)
     async with tq.writer("p") as writer:
-        await put_each(writer, range(12))
+        if not in_a_task:
+            await put_each(writer, range(12))
         seen = []
-        options = {"task": "t", "fields": ["n"], "batch_size": 2, "max_steps": 6, "ack": ack}
-        async with tq.stream("p", **options) as batches:
+        async with stream(tq, 2, max_steps=6, ack=ack) as batches:
+            if in_a_task:
+                await asyncio.create_task(put_each(writer, range(12)))
             async for batch, meta in batches:
                 seen += batch["n"].tolist()
                 if ack == "manual":

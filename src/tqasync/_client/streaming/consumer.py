@@ -181,7 +181,7 @@ class Consumer:
             self._steps = self._begun_steps
             batch = convert(item[0])
             if not item[1].micro_step:
-                outputs = track_outputs(*self._options.key[:2])
+                outputs = track_outputs(*self._options.key[:2], self.opened_at)
                 if self._unacked:
                     self._unacked[-1].outputs = outputs
             self._tracker.record_yield()

@@ -1,9 +1,9 @@
 """Tracks which buffered puts may have been made of a stream's step, so that its ack can wait.
 
-An ack waits for two kinds of puts, which is how far context variables reach:
+An ack waits for two kinds of the puts since its stream was opened. Context variables reach no more:
 
 - those of the step's loop body, and of the tasks that the body starts;
-- those that its caller has made since the stream was opened, as a worker or a wrapped loop does.
+- those of the ack's caller, such as a worker, or a loop that awaits each step in a new task.
 
 Waiting for every buffered put instead would deadlock a process whose producer waits for the room
 that its consumer's ack would free.
@@ -28,36 +28,36 @@ class Buffer(Protocol):
     async def written(self, position: int) -> None: ...
 
 
-Puts: TypeAlias = dict[Buffer, int]
-"""Some buffered puts: the position of the last one in each buffer."""
+Puts: TypeAlias = dict[Buffer, tuple[int, float]]
+"""Some buffered puts: the position and the time of the last one in each buffer."""
 
 
 class Outputs:
     """The buffered puts that were made in the loop's body for one step."""
 
-    __slots__ = ("puts", "stream")
+    __slots__ = ("opened_at", "puts", "stream")
 
-    def __init__(self, stream: tuple[str, str]) -> None:
+    def __init__(self, stream: tuple[str, str], opened_at: float) -> None:
         self.stream = stream
+        self.opened_at = opened_at
         self.puts: Puts = {}
 
 
 _outputs: ContextVar[tuple[Outputs, ...]] = ContextVar("outputs", default=())
 """Those of the latest step that each stream has yielded to this task or thread."""
 
-_own_puts: ContextVar[dict[Buffer, tuple[int, float]]] = ContextVar("own_puts")
-"""The position and the time of this task's last put into each buffer. A new task gets a copy."""
+_own_puts: ContextVar[Puts] = ContextVar("own_puts")
+"""Those of this task or thread. A new task starts with a copy."""
 
 
-def track_outputs(partition: str, task: str) -> Outputs:
+def track_outputs(partition: str, task: str, opened_at: float) -> Outputs:
     """Count the caller's further buffered puts as the outputs of a new step of this stream."""
-    outputs, others = Outputs((partition, task)), []
+    outputs, others = Outputs((partition, task), opened_at), []
     for earlier in _outputs.get():
         if earlier.stream != outputs.stream:
             others.append(earlier)
-        elif earlier.puts:  # a manual ack of an earlier step may still come
-            puts = list(earlier.puts.items())
-            outputs.puts = {buffer: position for buffer, position in puts if not buffer.is_closed}
+        elif earlier.puts and earlier.opened_at == opened_at:  # a manual ack may still come
+            outputs.puts = _still_open(earlier.puts)
     _outputs.set((outputs, *others[: _MAX_STREAMS - 1]))
     return outputs
 
@@ -69,11 +69,10 @@ def outputs_of(partition: str, task: str) -> Outputs | None:
 
 def note_put(buffer: Buffer, position: int) -> None:
     """Have the acks that the caller's put may concern wait for it."""
+    put = position, monotonic()
     for outputs in _outputs.get():
-        outputs.puts[buffer] = position
-    own = {each: put for each, put in _own_puts.get({}).items() if not each.is_closed}
-    own[buffer] = position, monotonic()
-    _own_puts.set(own)
+        outputs.puts[buffer] = put
+    _own_puts.set({**_still_open(_own_puts.get({})), buffer: put})
 
 
 def forget_puts(buffer: Buffer) -> None:
@@ -85,17 +84,19 @@ def forget_puts(buffer: Buffer) -> None:
 
 def puts_to_await(steps: Iterable[Outputs | None], opened_at: float) -> Puts:
     """The puts that the caller's ack of these steps waits for, in a stream opened at this time."""
-    puts: Puts = {}
-    for buffer, (position, time) in list(_own_puts.get({}).items()):
-        if time >= opened_at and not buffer.is_closed:
-            puts[buffer] = position
-    for outputs in filter(None, steps):
-        for buffer, position in list(outputs.puts.items()):
-            puts[buffer] = max(position, puts.get(buffer, 0))
-    return puts
+    awaited: Puts = {}
+    for puts in (_still_open(_own_puts.get({})), *(each.puts for each in steps if each)):
+        for buffer, (position, time) in list(puts.items()):
+            if time >= opened_at:
+                awaited[buffer] = max((position, time), awaited.get(buffer, (0, 0.0)))
+    return awaited
 
 
 async def committed(puts: Puts) -> None:
     """Wait until the puts are committed. If one was refused, raise that error."""
-    for buffer, position in puts.items():
+    for buffer, (position, _) in puts.items():
         await buffer.written(position)
+
+
+def _still_open(puts: Puts) -> Puts:
+    return {buffer: put for buffer, put in list(puts.items()) if not buffer.is_closed}

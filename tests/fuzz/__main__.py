@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import importlib
 import itertools
 import multiprocessing
@@ -23,11 +24,13 @@ def fuzz(target, options, current):
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", "ComplexHalf support is experimental")  # torch says so once
     faulthandler.enable()
+    gc.freeze()
     deadline = time.monotonic() + options.seconds
     for seed in itertools.islice(itertools.count(options.seed), options.cases):
         current.value = seed
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         run(random.Random(seed))
+        gc.collect()  # an error's traceback may hold a huge buffer, which the cap counts
         if time.monotonic() > deadline:
             break
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10

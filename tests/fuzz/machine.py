@@ -42,6 +42,7 @@ class Bench:
         self.talker = Talker(rng)
         self.talker.words.append(BYSTANDER_BLOB)
         self.received = []
+        self.bystander_has_blob = False
 
     def tell(self, session, message):
         self.machine.connect(session, f"{session}/0")
@@ -57,9 +58,8 @@ class Bench:
 
     def run_until_idle(self):
         effects = self.machine.run_until_idle()
-        assert (
-            BYSTANDER_BLOB not in effects.garbage or BYSTANDER not in self.machine.ledger.partitions
-        )
+        if self.bystander_has_blob and BYSTANDER in self.machine.ledger.partitions:
+            assert BYSTANDER_BLOB not in effects.garbage
         replies = [TO_CLIENT.decode(msgpack.encode(message)) for _, message in effects.messages]
         for (session, _), reply in zip(effects.messages, replies, strict=True):
             (self.received.append if session == BYSTANDER else self.talker.hear)(reply)
@@ -93,6 +93,7 @@ class Bench:
 
 def run(rng):
     bench = Bench(rng)
+    bench.bystander_has_blob = True
     _bystander_begins(bench)
     bench.talk(150, wildness=rng.choice([0.05, 0.2, 0.5]))
     _bystander_ends(bench)

@@ -22,6 +22,14 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Later collections need not scan what a module's tests have imported or cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch):
     """No test reaches the queue or the storage that its developer's shell names."""

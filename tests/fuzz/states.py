@@ -15,7 +15,7 @@ from tqasync._schema import Declaration, Field
 def run(rng):
     source = Bench(rng, capacity=1 << 20)
     source.talk(rng.choice([30, 90]), wildness=rng.choice([0, 0, 0.3]))
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and len(source.machine.ledger.partitions) < LIMITS.max_partitions:
         _add_old_epochs_and_sparse_fields(source)
     source.tell(BYSTANDER, wire.BeginCheckpoint(1))
     for session in rng.sample("ab", 2):  # either may be writing a checkpoint

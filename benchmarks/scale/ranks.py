@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ TASK = ("rows", "train", 0)
 
 
 async def measure(size: float, runs: int) -> list[Finding]:
-    return await compare(_run, RANKS * size, "ranks", runs)
+    quick = await compare(_run, RANKS * size, "ranks", runs)
+    return quick + await compare(partial(_run, is_quick=False), RANKS * size, "slow ranks", runs)
 
 
 class Rank:
@@ -49,10 +51,10 @@ class Rank:
         connection.listeners[self._stream] = self
         await connection.request(None, wire.Join, self._stream, TASK, config, params)
 
-    async def train(self, storage: Storage) -> list[list[int]]:
-        """The rows of each step, without any padding."""
+    async def train(self, storage: Storage, is_quick: bool) -> list[list[int]]:
+        """The rows of each step, without any padding. A rank that is not quick asks for each."""
         steps, ack, pace = [], (), Pace(lockstep=True)
-        while isinstance(begin := await self._begin(ack, pace.ahead), wire.Begin):
+        while isinstance(begin := await self._begin(ack, pace.ahead * is_quick), wire.Begin):
             offer, ack = self._offers.pop(begin.step), (begin.step,)
             if begin.step not in self._rows:
                 numbers = np.empty((offer.layout.rows, 1), np.int64)
@@ -103,7 +105,7 @@ def _reads(layout: wire.Layout, into: np.ndarray) -> Iterator[Read]:
         yield Read(layout.blobs[cell[wire.BLOB]], cell[wire.OFFSET], row.data.cast("B"))
 
 
-async def _run(meter: Meter, count: int, rounds: int) -> None:
+async def _run(meter: Meter, count: int, rounds: int, *, is_quick: bool = True) -> None:
     # The last step has a row for only half of the ranks, so the others get padding.
     steps, tail = STEPS * rounds, count // 2 or 1
     rows, settings = steps * count * BATCH + tail, Settings.load()
@@ -117,7 +119,7 @@ async def _run(meter: Meter, count: int, rounds: int) -> None:
                 await asyncio.gather(*(rank.join(count) for rank in ranks))
             storage = await open_storage(site_for(ranks[0].connection, settings), 30)
             with meter.measure(controller, "a rank's step", count * (steps + 1)):
-                received = await asyncio.gather(*(rank.train(storage) for rank in ranks))
+                received = await asyncio.gather(*(rank.train(storage, is_quick) for rank in ranks))
             await storage.aclose()
         finally:
             with meter.measure(controller, "a rank leaves", count):

@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from tests.fuzz import answers, blob, files, machine, sockets, states
+from tests.fuzz import answers, blob, checkpoint, files, machine, sockets, states
 from tqasync import _wire as wire
 
 CASES = {machine: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
@@ -15,6 +15,10 @@ CASES = {machine: 25, sockets: 3, answers: 2, blob: 500, states: 4, files: 4}
 def test_mutated_input_gives_only_errors_of_our_own(target):
     for seed in range(CASES[target]):
         target.run(random.Random(seed))
+
+
+def test_a_restored_row_that_lacks_a_totalled_tag_stops_no_controller():
+    checkpoint.run(random.Random(411611735556))
 
 
 def test_the_fuzzer_sends_every_kind_of_message():

@@ -606,11 +606,12 @@ def _totals(task: Task, rows: TableRows) -> dict[str, int | float]:
     totals: dict[str, int | float] = dict.fromkeys(task.config.totals, 0)
     for id, tags in zip(rows.ids.tolist(), rows.tags, strict=True):
         for name in totals:
-            if not (isinstance(tags[name], int | float) and abs(totals[name] + tags[name]) < 2**63):
+            value = tags.get(name)  # which only a damaged checkpoint lacks in a ready row
+            if not (isinstance(value, int | float) and abs(totals[name] + value) < 2**63):
                 raise SchemaError(
-                    f"{task} totals tag {name!r}, but row id {id} has {tags[name]!r:.40}: "
+                    f"{task} totals tag {name!r}, but row id {id} has {value!r:.40}: "
                     "update it to a finite number, or clear the row",
                     ids=[id],
                 )
-            totals[name] += tags[name]
+            totals[name] += value
     return totals

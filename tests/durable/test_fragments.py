@@ -74,7 +74,7 @@ async def test_large_requests_take_turns_and_a_small_one_passes_both():
         answered = []
 
         async def clear(name):
-            await (await connection.send_in_fragments(None, wire.Clear, name, many)).reply
+            await (await connection.send_rows(None, len(many), wire.Clear, name, many)).reply
             answered.append(name)
 
         both = asyncio.gather(clear("first"), clear("second"))
@@ -89,12 +89,12 @@ async def test_large_requests_take_turns_and_a_small_one_passes_both():
 async def test_a_large_request_that_awaits_its_turn_notices_silence(controller, monkeypatch):
     monkeypatch.setattr("tqasync._client.connection.SLACK", 0.01)
     async with tqasync.connect(controller.address) as tq:
-        send, many = tq._client.connection.send_in_fragments, bytes(8 * 2 * ROWS)
+        send, many = tq._client.connection.send_rows, bytes(8 * 2 * ROWS)
         controller.freeze()
-        first = asyncio.create_task(send(None, wire.Clear, "p", many))
+        first = asyncio.create_task(send(None, len(many), wire.Clear, "p", many))
         await asyncio.sleep(0)
         with pytest.raises(tqasync.Disconnected, match="does not answer"):
-            await send(0.01, wire.Clear, "p", many)
+            await send(0.01, len(many), wire.Clear, "p", many)
         controller.thaw()
         await first
 

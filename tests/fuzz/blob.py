@@ -17,7 +17,8 @@ from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.attachments import end_of_attachments
 from tqasync._codec.column_encoder import WriteKind
-from tqasync._codec.encode import Encoder, add_checksums, lay_out
+from tqasync._codec.encode import Encoder
+from tqasync._codec.layout import add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._schema import Declaration, Field, Schema
 from tqasync.backends.memory._arena import slice_of

@@ -10,7 +10,6 @@ from tensordict import TensorDict
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.buffered import Writer, Writers
-from tqasync._client.connection import FRAGMENT
 from tqasync._client.context import ClientContext, is_failure, target_ids
 from tqasync._client.put import Group, put
 from tqasync._client.streaming.options import StreamOptions, fillers, takes_arguments_of
@@ -527,12 +526,9 @@ class Queue:
             partition, ids = _partition(target), None
         connection = self._client.connection
         lineage = None if ids is None else connection.lineage
-        if ids and len(ids) > 2 * FRAGMENT:
-            call = await connection.send_in_fragments(timeout, wire.Clear, partition, ids, lineage)
-            removed = await call.result()
-        else:
-            removed = await self._request(timeout, wire.Clear, partition, ids, lineage)
-        await self._reclaim(partition, removed, timeout)
+        seconds, nbytes = checks.seconds("timeout", timeout), len(ids or b"")
+        call = await connection.send_rows(seconds, nbytes, wire.Clear, partition, ids, lineage)
+        await self._reclaim(partition, await call.result(), timeout)
 
     async def delete(self, partition: str, *, timeout: float | None = None) -> None:
         """Remove a partition with its schema, seal and tasks. Its streams raise `NotFound`.

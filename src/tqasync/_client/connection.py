@@ -41,9 +41,7 @@ RequestKind: TypeAlias = Callable[Concatenate[int, P], wire.RpcRequest[R]]
 SLACK = 3.0
 """Seconds past a timeout after which an answer is no longer expected."""
 
-FRAGMENT = 1 << 19
-"""The bytes that `Connection.send_in_fragments` sends at a time."""
-
+_FRAGMENT = 1 << 19  # bytes
 _NO_FRAGMENTS = wire.Fragment(0, 0, b"")  # frees those that the controller has
 _HANDSHAKE_REPLIES = msgpack.Decoder(wire.Welcome | wire.Refusal)
 _UNREADABLE = (aiohttp.WSCloseCode.UNSUPPORTED_DATA, aiohttp.WSCloseCode.MESSAGE_TOO_BIG)
@@ -210,22 +208,31 @@ class Connection:
             raise ConfigError(f"an argument cannot be sent to the controller: {error}") from None
         return self._start_call(request, timeout)
 
-    async def send_in_fragments(
-        self, timeout: float | None, kind: RequestKind[P, R], *args: P.args, **kwargs: P.kwargs
+    async def send_rows(
+        self,
+        timeout: float | None,
+        nbytes: int,
+        kind: RequestKind[P, R],
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> Call[R]:
-        """`send` a `Write` or a `Clear` of megabytes, in fragments that other requests can pass.
+        """`send` a `Write` or a `Clear`, whose cells or ids take `nbytes`.
 
-        If this is cancelled or raises, the request has not been made.
+        One of megabytes goes in fragments, which other requests can pass. If this is cancelled or
+        raises, the request has not been made.
         """
+        if nbytes <= 2 * _FRAGMENT:
+            return self.send(timeout, kind, *args, **kwargs)
         self.check()
         request, limits = kind(self.new_id(), *args, **kwargs), self.welcome.limits
         if len(data := msgpack.encode(request)) > limits.max_message_size:
             raise limits.too_long_a_message(len(data))
-        await self._acquire(self._fragments_lock, checks.seconds("timeout", timeout))
+        await self._acquire(self._fragments_lock, timeout)
         try:
             run = self.run
-            for offset in range(0, len(data), FRAGMENT):
-                await self.request(timeout, wire.Fragment, offset, data[offset : offset + FRAGMENT])
+            for offset in range(0, len(data), _FRAGMENT):
+                fragment = data[offset : offset + _FRAGMENT]
+                await self.request(timeout, wire.Fragment, offset, fragment)
             self.check()
         except BaseException:
             self.notify(_NO_FRAGMENTS)

@@ -14,8 +14,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tqasync._codec.column_encoder import item_bytes
-from tqasync._codec.encode import checksum
 from tqasync._codec.jagged import JaggedBuilder
+from tqasync._codec.layout import checksum
 from tqasync._codec.numbers import as_numbers, round_to
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensordict_private import unchecked_tensordict

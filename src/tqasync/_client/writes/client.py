@@ -1,25 +1,25 @@
 """Encodes a write, stores its bytes, and commits it. Until the commit nobody can see a row."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._async.threads import ThreadPool
-from tqasync._client.connection import FRAGMENT, Call, Connection
+from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
 from tqasync._client.writes.uploads import Uploads
 from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.cuda_streams import call_on_streams, current_streams, side_streams
-from tqasync._codec.encode import BlobPlan, Encoded, Encoder, add_checksums, lay_out
+from tqasync._codec.encode import Encoded, Encoder
 from tqasync._codec.estimates import THREAD_COST, encoding_cost, least_bytes
 from tqasync._codec.inputs import MANY_ROWS
+from tqasync._codec.layout import BlobPlan, add_checksums, lay_out
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.optional_keys import fit_nesting
 from tqasync._schema import Schema
@@ -27,8 +27,6 @@ from tqasync._sizes import never_fits
 from tqasync._wire import Reserved, WriteHeader
 from tqasync.errors import Disconnected, Error, SchemaError
 from tqasync.meta import BatchMeta
-
-T = TypeVar("T")
 
 _SMALL = 256 << 10  # a write up to this is stored before it has room, and takes one round trip
 _UNRESERVED = 16 << 20  # and a client has at most this much stored that way
@@ -272,7 +270,7 @@ class WriteClient:
 
         `room` is the write's reservation, if it has made one.
         """
-        connection, storage, rows = self._connection, self._storage, request.rows
+        storage, rows = self._storage, request.rows
         grain = self._blob_bytes(encoded.form.schema, room) if rows > 1 else _MIN_BLOB
         if rows < MANY_ROWS:
             plans, cells = lay_out(encoded, grain)
@@ -291,17 +289,12 @@ class WriteClient:
             except Disconnected as error:
                 raise _StorageGone(error) from None
             checked = all(storage.checks(blob.name) for blob in blobs)
-        call: Call[wire.WriteReply]
         try:
             if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
                 add_checksums(encoded, cells)
             elif not checked:
                 await self._threads.run(add_checksums, encoded, cells)
-            if len(cells) > 2 * FRAGMENT:
-                send = connection.send_in_fragments
-                call = await self._send_commit(send, request, header, room, blobs, cells)
-            else:
-                call = self._send_commit(connection.send, request, header, room, blobs, cells)
+            call = await self._send_commit(request, header, room, blobs, cells)
         except BaseException:
             self._uploads.discard([blob.name for blob in blobs], sent=False)
             raise
@@ -326,10 +319,7 @@ class WriteClient:
             name = await self._watchdog.watch(blob.stored(), _WAIT, request.timeout)
             wire.unpack_cells(cells, plan.rows, -1)[..., wire.OFFSET] += offset
             part = wire.StoredBlob(name, plan.nbytes, plan.rows, shared=True, offset=offset)
-            send = self._connection.send
-            call: Call[wire.WriteReply] = self._send_commit(
-                send, request, header, room, [part], cells
-            )
+            call = await self._send_commit(request, header, room, [part], cells)
             blob.sent = True
             return await call.result()
         finally:
@@ -337,18 +327,19 @@ class WriteClient:
 
     def _send_commit(
         self,
-        send: Callable[..., T],
         request: WriteRequest,
         header: WriteHeader,
         room: Reserved | None,
         blobs: list[wire.StoredBlob],
         cells: bytearray,
-    ) -> T:
+    ) -> Awaitable[Call[wire.WriteReply]]:
         if request.before_commit:
             request.before_commit()
         timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
         wait = timeout if request.waits else 0.0
-        return send(timeout, wire.Write, header, blobs, cells, tags, room_id, wait)
+        return self._connection.send_rows(
+            timeout, len(cells), wire.Write, header, blobs, cells, tags, room_id, wait
+        )
 
     def _blob_bytes(self, schema: Schema, room: Reserved | None) -> int:
         """The size at which to cut a write into blobs."""

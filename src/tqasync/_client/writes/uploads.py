@@ -10,7 +10,7 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient
-from tqasync._codec.encode import BlobPlan
+from tqasync._codec.layout import BlobPlan
 from tqasync.errors import Error
 
 _CONCURRENT_BLOBS = 4

@@ -89,7 +89,7 @@ SIGNATURES = {
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
         "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
-        "max_staleness=None, groups_per_version=None, timeout=None)"
+        "max_staleness=None, groups_per_version=None, keep_dropped=None, timeout=None)"
     ),
     "Queue.put": (
         "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "
@@ -146,9 +146,9 @@ SIGNATURES = {
     ),
     "Shard.iter_rows": "()",
     "Queue.ack": "(meta, *, timeout=None)",
-    "Queue.release": "(meta, *, timeout=None)",
-    "Queue.find": "(partition, *, keys=None, where=None, fields=None, lost=False, limit=None, "
-    "timeout=None)",
+    "Queue.release": "(meta, *, error=None, timeout=None)",
+    "Queue.find": "(partition, *, keys=None, where=None, fields=None, lost=False, dropped=False, "
+    "limit=None, timeout=None)",
     "Queue.get": "(meta, fields=None, *, pad=None, timeout=None)",
     "Queue.seal": "(partition, *, producer=None, error=None, force=False, timeout=None)",
     "Queue.clear": "(target, /, *, timeout=None)",
@@ -245,7 +245,7 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
     assert public(tqasync.Writer) == public(tqasync.sync.Writer) == {"put", "flush"}
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
-        *("groups", "versions", "probabilities", "totals"),
+        *("groups", "versions", "probabilities", "totals", "drops"),
         *("step", "micro_step", "last_in_step"),
     }
 

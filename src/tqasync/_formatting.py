@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+_LONGEST_ERROR = 2000  # characters
+
 
 def abbreviate(items: Iterable[object], total: int, limit: int = 8) -> str:
     shown = ", ".join(map(str, islice(items, limit)))
@@ -16,6 +18,25 @@ def show_value(value: object) -> str:
         return repr(value)
     except RecursionError:
         return reprlib.repr(value)
+
+
+def show_error(error: str | BaseException) -> str:
+    """An exception's type and message, or a text, cut short and fit to be encoded."""
+    if isinstance(error, BaseException):
+        try:
+            message = str(error)
+        except Exception:  # noqa: BLE001 - a user's `__str__` can raise anything
+            message = ""
+        error = type(error).__name__ + (f": {message}" if message else "")
+    return bounded(str.encode(error, errors="backslashreplace").decode()) or ""
+
+
+def bounded(error: str | None) -> str | None:
+    """An error's text, without its middle if it is long. A traceback ends with its cause."""
+    if error is None or len(error) <= _LONGEST_ERROR:
+        return error
+    half = (_LONGEST_ERROR - len(" ... ")) // 2
+    return f"{error[:half]} ... {error[-half:]}"
 
 
 def show_rows(ids: Sequence[int], keys: Sequence[str | None]) -> str:

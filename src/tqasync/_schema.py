@@ -181,6 +181,7 @@ class Declaration(Struct, frozen=True):
     capacity: int | None = field(name="capacity", default=None)
     max_staleness: int | None = field(name="max_staleness", default=None)
     groups_per_version: int | None = field(name="groups_per_version", default=None)
+    keep_dropped: int | None = field(name="keep_dropped", default=None)
 
 
 class Schema(Struct, frozen=True):

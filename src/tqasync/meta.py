@@ -11,7 +11,20 @@ from msgspec.structs import replace
 from tqasync._schema import FieldKey
 from tqasync._wire import LeaseRef
 
-_PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities")
+_PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities", "drops")
+
+
+class Drop(Struct, frozen=True):
+    """Why a row was dropped."""
+
+    task: str | None
+    """The task that dropped it. None for a row of a failed group, which no task gets."""
+
+    reason: str
+    """As in `TaskStatus.dropped`, such as "stale" or "failed"."""
+
+    error: str | None = None
+    """The text of the error that ended its last delivery or its group, if there was one."""
 
 
 class BatchMeta(Struct, frozen=True):
@@ -45,6 +58,9 @@ class BatchMeta(Struct, frozen=True):
 
     _queue: str = ""
     _lease_ref: LeaseRef | None = None
+
+    drops: tuple[Drop, ...] = ()
+    """Why each row was dropped. Empty unless `find(dropped=True)` gave these rows."""
 
     def __len__(self) -> int:
         return len(self.ids)

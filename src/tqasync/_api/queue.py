@@ -31,7 +31,7 @@ from tqasync._schema import FieldKey, field_name
 from tqasync._settings import StrPath
 from tqasync._sizes import parse_size
 from tqasync.errors import ConfigError, DataLost, Timeout
-from tqasync.meta import BatchMeta
+from tqasync.meta import BatchMeta, Drop
 from tqasync.status import Status
 
 
@@ -95,6 +95,7 @@ class Queue:
         capacity: int | str | None = None,
         max_staleness: int | None = None,
         groups_per_version: int | None = None,
+        keep_dropped: int | None = None,
         timeout: float | None = None,
     ) -> None:
         """Say how a partition will be used. Later calls may repeat this and add to it.
@@ -111,6 +112,8 @@ class Queue:
             capacity: A bound on its bytes, such as "64MB", within the queue's capacity.
             max_staleness: No step starts with a row that is more versions old than this.
             groups_per_version: How many groups `group` admits for each version.
+            keep_dropped: Keep so many of the latest dropped rows for `find`, in room that no write
+                needs.
             timeout: Seconds to wait for the controller.
 
         Raises:
@@ -125,6 +128,7 @@ class Queue:
             capacity=None if capacity is None else parse_size(capacity),
             max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),
             groups_per_version=checks.integer_or_none("groups_per_version", groups_per_version),
+            keep_dropped=checks.integer_or_none("keep_dropped", keep_dropped, least=0) or None,
         )
         name = _partition(partition)
         reply = await self._request(timeout, wire.Declare, name, declaration)
@@ -383,19 +387,26 @@ class Queue:
         """
         await self._client.settle(meta, release=False, timeout=timeout)
 
-    async def release(self, meta: BatchMeta, *, timeout: float | None = None) -> None:
+    async def release(
+        self,
+        meta: BatchMeta,
+        *,
+        error: str | BaseException | None = None,
+        timeout: float | None = None,
+    ) -> None:
         """Give streamed rows back, to be delivered again.
 
         A cancelled call has given back all or none.
 
         Args:
             meta: Rows that a stream yielded, or a slice of them.
+            error: Why. Rows that now reach `max_deliveries` have its text in `meta.drops`.
             timeout: Seconds to wait for the controller.
 
         Raises:
             ConfigError: `meta` did not come from a stream.
         """
-        await self._client.settle(meta, release=True, timeout=timeout)
+        await self._client.settle(meta, release=True, timeout=timeout, error=error)
 
     async def find(
         self,
@@ -405,6 +416,7 @@ class Queue:
         where: Mapping[str, Any] | None = None,
         fields: Sequence[FieldKey] | None = None,
         lost: bool = False,
+        dropped: bool = False,
         limit: int | None = None,
         timeout: float | None = None,
     ) -> BatchMeta:
@@ -416,11 +428,14 @@ class Queue:
             where: Keep the rows whose tags have these values.
             fields: Keep the rows that have these fields.
             lost: Keep the rows with a field in a memory unit that is gone.
+            dropped: Look among the rows that `keep_dropped` keeps, in the order of their drops.
+                `meta.drops` then says why each was dropped. A key names its latest such row.
             limit: Keep the first so many.
             timeout: Seconds to wait for the controller.
 
         Raises:
             NotFound: One of `keys` names no row.
+            ConfigError: With `dropped`, if the partition is not declared with `keep_dropped`.
         """
         found = await self._request(
             timeout,
@@ -431,8 +446,10 @@ class Queue:
             _field_names(fields),
             bool(lost),
             checks.integer_or_none("limit", limit),
+            bool(dropped),
         )
-        return self._client.build_meta(partition, found.row_metadata, found.fields)
+        drops = tuple(Drop(drop.task, drop.reason, drop.error) for drop in found.drops)
+        return self._client.build_meta(partition, found.row_metadata, found.fields, drops=drops)
 
     async def get(
         self,

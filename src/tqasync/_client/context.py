@@ -23,6 +23,7 @@ from tqasync._client.writes.client import EncoderCache, WriteClient
 from tqasync._client.writes.outputs import AWAITED_OUTPUTS, committed, outputs_of, puts_to_await
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tags import decode_tags
+from tqasync._formatting import show_error
 from tqasync._net.address import Address
 from tqasync._schema import field_keys
 from tqasync._settings import Settings
@@ -176,15 +177,27 @@ class ClientContext:
             )
         return replace(lease_ref, only_padding=True) if all(meta.padding) else lease_ref
 
-    async def settle(self, meta: BatchMeta, *, release: bool, timeout: float | None = None) -> None:
+    async def settle(
+        self,
+        meta: BatchMeta,
+        *,
+        release: bool,
+        timeout: float | None = None,
+        error: str | BaseException | None = None,
+    ) -> None:
         """Ack or release streamed rows. An ack waits for the buffered puts made of them."""
+        if error is not None:
+            checks.instance("error", error, str | BaseException, "an exception or a string")
+            error = show_error(error)
         lease_ref = self.lease_ref(meta)
         stream = self.connection.listeners.get(lease_ref.stream)
         outputs = outputs_of(*lease_ref.task[:2])
         if not release and (puts := puts_to_await([outputs], stream.opened_at if stream else 0.0)):
             seconds = checks.seconds("timeout", timeout)
             await self.watchdog.watch(committed(puts), AWAITED_OUTPUTS, seconds)
-        await self.connection.request(timeout, wire.Settle, lease_ref, target_ids(meta), release)
+        await self.connection.request(
+            timeout, wire.Settle, lease_ref, target_ids(meta), release, error
+        )
 
 
 def connector(arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, ClientContext]]:

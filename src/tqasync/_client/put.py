@@ -11,6 +11,7 @@ from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
+from tqasync._formatting import show_error
 from tqasync.errors import ConfigError, Error
 from tqasync.meta import BatchMeta
 
@@ -152,7 +153,7 @@ class Group:
             self._puts.remove(finished)
             finished.set()
 
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the puts under way and complete the group; after an exception, drop it.
 
         A cancellation during that wait drops the group too. A later one does not.
@@ -169,6 +170,9 @@ class Group:
         finally:
             admitted, self._admitted = self._admitted, None
             assert admitted is not None
-            closing = self._client.connection.request(None, wire.CloseGroup, admitted.id, complete)
+            cause = None if error is None else show_error(error)
+            closing = self._client.connection.request(
+                None, wire.CloseGroup, admitted.id, complete, cause
+            )
             with self._deferred_acks, suppress(*() if complete else (Error,)):
                 await shielded(closing)

@@ -9,6 +9,8 @@ from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, Slots
 from tqasync._controller.state.bookkeeping import read_bytes
+from tqasync._controller.state.dropped import metadata_of, table_of
+from tqasync._controller.state.table import Table
 from tqasync._formatting import abbreviate, show_count, show_rows
 from tqasync._schema import show_field
 from tqasync.errors import ConfigError, NotFound
@@ -18,6 +20,8 @@ _FEW_ROWS = 1024  # up to which looking at a repeated row again is quicker than 
 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     partition = ledger.partitions.get(request.partition)
+    if request.dropped:
+        return _find_dropped(partition, request)
     known = partition.ids_of(request.keys or ()) if partition else {}
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
@@ -34,22 +38,54 @@ def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
         slots = table.live()
     else:
         slots = table.slots_of(np.array([known[key] for key in request.keys], np.int64))
+    slots, fields = _filter(partition, table, slots, request)
+    return wire.Found(request.id, partition.row_metadata(slots), fields)
+
+
+def _find_dropped(partition: Partition | None, request: wire.Find) -> wire.Found:
+    if partition is None or not partition.schema.declared.keep_dropped:
+        raise ConfigError(
+            f"partition {request.partition!r} keeps no dropped rows: call "
+            f"declare({request.partition!r}, keep_dropped=N) before any is dropped"
+        )
+    ids = np.fromiter(partition.dropped, np.int64)
+    ascending = np.sort(ids)
+    copies = partition.copies_of(ascending)
+    table = table_of(copies, partition.table)
+    slots = ascending.searchsorted(ids)
+    if request.keys is not None:
+        latest = dict(zip(table.values("key", slots) or (), slots.tolist(), strict=True))
+        if missing := [key for key in request.keys if key not in latest]:
+            raise NotFound(
+                f"{partition} keeps no dropped row with key "
+                f"{abbreviate(map(repr, missing), len(missing))}: it was not dropped, was "
+                "cleared, or has given way to later rows",
+                keys=missing,
+            )
+        slots = np.array([latest[key] for key in request.keys], np.intp)
+    slots, fields = _filter(partition, table, slots, request)
+    drops = [partition.dropped[id].drop for id in ascending[slots].tolist()]
+    return wire.Found(request.id, metadata_of([copies[slot] for slot in slots]), fields, drops)
+
+
+def _filter(
+    partition: Partition, table: Table, slots: Slots, request: wire.Find
+) -> tuple[Slots, tuple[str, ...]]:
+    """Those of these rows that pass a request's filters, and the fields that they all have."""
     if request.lost:
-        blobs = partition.blobs
-        lost = [number for number, entry in blobs.entries() if blobs.is_lost(entry.name)]
-        slots = slots[table.cells.using(slots, lost)]
+        slots = slots[table.cells.using(slots, partition.blobs.lost())]
     if request.where:
         wanted = request.where.items()
         tags = table.values("tags", slots) or [None] * len(slots)
         matches = [data and wanted <= msgpack.decode(data).items() for data in tags]
         slots = slots[np.array(matches, bool)]
     if request.fields is None:
-        fields = _common_fields(partition, slots[: request.limit])
+        fields = _common_fields(table, slots[: request.limit])
     elif (resolved := partition.resolve(request.fields)) is None:
         fields, slots = request.fields, slots[:0]
     else:
         fields, slots = resolved, slots[table.having(slots, resolved)]
-    return wire.Found(request.id, partition.row_metadata(slots[: request.limit]), fields)
+    return slots[: request.limit], fields
 
 
 def find_deleted(ledger: Ledger, session: Session, request: wire.FindDeleted) -> wire.FoundDeleted:
@@ -64,17 +100,22 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
         raise NotFound(f"partition {request.partition!r} was deleted, with its rows")
     table, ids = partition.table, wire.unpack_ids(request.ids)
     slots, found = table.search(ids)
-    if gone := ids[~found].tolist():
+    absent, keeps_dropped = ids[~found].tolist(), partition.schema.declared.keep_dropped
+    if gone := [id for id in absent if id not in partition.dropped]:
         raise NotFound(
             f"{partition} no longer has {show_rows(gone, [None] * len(gone))}: "
-            "rows go when they are cleared, or acked by every declared task",
+            "rows go when they are cleared, or acked by every declared task"
+            + (", and dropped ones give way to later rows" if keeps_dropped else ""),
             ids=gone,
         )
+    if absent:
+        table = table_of(partition.copies_of(np.unique(ids)), table)
+        slots = table.slots_of(ids)
     distinct = slots if len(slots) <= _FEW_ROWS else np.unique(slots)
     if request.fields is None:
-        fields = _common_fields(partition, distinct)
+        fields = _common_fields(table, distinct)
     else:
-        fields = _present_fields(partition, distinct, request.fields)
+        fields = _present_fields(partition, table, distinct, request.fields)
     bookkeeping, nbytes = ledger.bookkeeping, read_bytes(len(slots), len(fields))
     if nbytes > bookkeeping.ceiling:
         size = f"{show_count(len(slots), 'row')} of {show_count(len(fields), 'field')}"
@@ -92,14 +133,15 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
     return wire.Located(request.id, partition.layout(fields, cells, partition.schema.generation))
 
 
-def _common_fields(partition: Partition, slots: Slots) -> tuple[str, ...]:
-    table = partition.table
+def _common_fields(table: Table, slots: Slots) -> tuple[str, ...]:
     counts = zip(table.fields, table.cells.count(slots), strict=True)
     return tuple(name for name, count in counts if count == len(slots) or name in table.optional)
 
 
-def _present_fields(partition: Partition, slots: Slots, wanted: Iterable[str]) -> tuple[str, ...]:
-    table, known = partition.table, partition.schema.fields
+def _present_fields(
+    partition: Partition, table: Table, slots: Slots, wanted: Iterable[str]
+) -> tuple[str, ...]:
+    known = partition.schema.fields
     for name in wanted:
         fields = partition.resolve([name])
         if fields is None:

@@ -309,6 +309,8 @@ class StateMachine:
             self._advance()
             while clock.fire_one():
                 self._advance()
+        if ledger.bookkeeping.dropped:
+            self._limiter.trim_dropped()
         self._advance_due = self._postponing = False
         blobs, sessions = ledger.blobs, self.sessions
         effects = Effects(
@@ -386,6 +388,7 @@ class StateMachine:
 
     def _get_status(self, session: Session, request: wire.GetStatus) -> wire.Reply | None:
         self._advance()
+        self._limiter.trim_dropped()
         return self.monitor.answer(session, request)
 
     def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:

@@ -181,7 +181,7 @@ def check_declared_numbers(declared: Declaration) -> None:
     for axis in declared.ragged.values():
         check_number("a ragged axis", axis, least=-_MOST_AXES)
     check_number("max_staleness", declared.max_staleness)
-    for what in ("producers", "capacity", "groups_per_version"):
+    for what in ("producers", "capacity", "groups_per_version", "keep_dropped"):
         check_number(what, getattr(declared, what), least=1)
 
 

@@ -270,9 +270,9 @@ class StreamingDataLoader:
         """
         self._stream().ack(meta)
 
-    def release(self, meta: BatchMeta) -> None:
+    def release(self, meta: BatchMeta, *, error: str | BaseException | None = None) -> None:
         """As `Queue.release`. Like `ack`, it raises `LeaseLost` once the loop was left."""
-        self._stream().release(meta)
+        self._stream().release(meta, error=error)
 
     def _stream(self) -> BlockingStream:
         current = self._current()

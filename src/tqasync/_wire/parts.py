@@ -165,6 +165,14 @@ class RowMetadata(WireStruct, frozen=True):
         return type(self)(chosen, *(col and [col[row] for row in rows] for col in columns))
 
 
+class DropInfo(WireStruct, frozen=True):
+    """Why a row was dropped: a `Drop` in transit."""
+
+    task: str | None
+    reason: str
+    error: str | None = None
+
+
 class MixedField(WireStruct, frozen=True):
     """A field of which some values were stored before it widened, or are missing and so None."""
 

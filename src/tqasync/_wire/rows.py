@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from tqasync._schema import Declaration, Field, Inference, Schema
 from tqasync._wire.parts import (
     Done,
+    DropInfo,
     Grouping,
     GroupKey,
     Layout,
@@ -143,11 +144,13 @@ class Find(RpcRequest["Found"], tag="Find", frozen=True):
     fields: tuple[str, ...] | None = None
     lost: bool = False
     limit: int | None = None
+    dropped: bool = False
 
 
 class Found(RepeatableReply, tag="Found", frozen=True):
     row_metadata: RowMetadata
     fields: tuple[str, ...]
+    drops: list[DropInfo] = []
 
 
 class Locate(RpcRequest["Located"], tag="Locate", frozen=True):
@@ -210,6 +213,7 @@ class GroupAdmitted(Reply, tag="Admitted", frozen=True):
 class CloseGroup(RpcRequest[Done], tag="Exit", frozen=True):
     open_id: int  # the id of the `OpenGroup`
     complete: bool
+    error: str | None = None  # the exception that left its block
 
 
 class DropGroup(RpcRequest[Done], tag="DropGroup", frozen=True):

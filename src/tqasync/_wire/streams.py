@@ -327,6 +327,7 @@ class Settle(RpcRequest[Done], tag="Settle", frozen=True):
     lease_ref: LeaseRef
     ids: bytes
     release: bool = False
+    error: str | None = None  # why they are released
 
 
 class Leave(RpcRequest[Done], tag="Leave", frozen=True):
@@ -338,6 +339,7 @@ class Leave(RpcRequest[Done], tag="Leave", frozen=True):
     lost: bool = False
     yielded: int | None = None  # how many steps; one that was begun beyond them was not delivered
     loading: bool = False  # a `Seek` follows, whose state may count the steps that it leaves
+    error: str | None = None  # the exception, if `lost`
 
 
 class Evict(Message, tag="Evict", frozen=True):

@@ -185,6 +185,12 @@ class PartitionStatus:
     blocked_for: Mapping[str, float] = field(default_factory=dict, compare=False)
     """What the producers waited for, the longest first, with its share of the window."""
 
+    dropped_rows: int = 0
+    """The dropped rows that `keep_dropped` keeps."""
+
+    dropped_bytes: int = 0
+    """The part of `bytes` that only those rows take. It gives way to any write."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle. One of the first release has no `blocked_for`."""
         vars(self).update({"blocked_for": {}} | state)

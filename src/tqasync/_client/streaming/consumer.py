@@ -30,6 +30,7 @@ from tqasync._client.writes.outputs import (
     puts_to_await,
     track_outputs,
 )
+from tqasync._formatting import show_error
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout
 from tqasync.meta import BatchMeta
 
@@ -308,7 +309,7 @@ class Consumer:
     async def _leave_and_raise(self, error: BaseException) -> None:
         # If the lease was taken first, that is the cause, and it arrives before this answer.
         with suppress(Error):
-            await self.leave(lost=True, blame=True)
+            await self.leave(lost=True, blame=True, error=error)
         self.error = self.error or error
         raise self.error
 
@@ -360,12 +361,19 @@ class Consumer:
     # Leaving
 
     async def leave(
-        self, *, lost: bool = False, ack: bool = False, blame: bool = False, loading: bool = False
+        self,
+        *,
+        lost: bool = False,
+        ack: bool = False,
+        blame: bool = False,
+        loading: bool = False,
+        error: BaseException | None = None,
     ) -> None:
         """Detach, and give back whatever is not acked.
 
         With `blame`, a step that was begun and never yielded counts against `max_deliveries`.
-        `loading` says that the stream leaves in order to load a state.
+        `loading` says that the stream leaves in order to load a state, and `error` is the exception
+        by which it is `lost`.
         """
         if self._left or self._joined is None:
             self._left = True
@@ -376,8 +384,8 @@ class Consumer:
             if due := self._due(0 if self.ended else self._options.ack_lag) if ack else []:
                 await asyncio.sleep(0)  # as in `prepare`
             steps = await self._pop(due) if due else ()
-        except Timeout:
-            await self.leave(lost=True)
+        except Timeout as timeout:
+            await self.leave(lost=True, error=timeout)
             raise
         self._left = True
         if ack and self.ended:
@@ -385,9 +393,9 @@ class Consumer:
         try:
             if not connection.error:
                 key, yielded = self._options.key, None if blame else self._steps
-                await connection.request(
-                    self._options.timeout, wire.Leave, key, self._id, steps, lost, yielded, loading
-                )
+                cause = None if error is None else show_error(error)
+                arguments = key, self._id, steps, lost, yielded, loading, cause
+                await connection.request(self._options.timeout, wire.Leave, *arguments)
         finally:
             self._detach()
         if steps and self.error:

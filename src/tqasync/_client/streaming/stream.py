@@ -108,7 +108,7 @@ class Stream:
             await self._close(lost=False, ack=True)
         else:
             with suppress(Error):  # the exception that is on its way out says more
-                await self._close(lost=is_failure(error), ack=False)
+                await self._close(lost=is_failure(error), ack=False, error=error)
 
     async def aclose(self) -> None:
         """Leave the task, and give back every row that is not acked, those of the last batch too.
@@ -133,13 +133,14 @@ class Stream:
         """
         await (await self._connect()).settle(meta, release=False, timeout=self._options.timeout)
 
-    async def release(self, meta: BatchMeta) -> None:
+    async def release(self, meta: BatchMeta, *, error: str | BaseException | None = None) -> None:
         """Give rows back, to be delivered again: as `Queue.release`, with this stream's `timeout`.
 
         A cancelled call has released all of the rows or none. Rows that are no longer leased are
-        passed over. `meta` and the other errors are as for `ack`.
+        passed over. `meta` and what it raises are as for `ack`, and `error` as for `Queue.release`.
         """
-        await (await self._connect()).settle(meta, release=True, timeout=self._options.timeout)
+        client = await self._connect()
+        await client.settle(meta, release=True, timeout=self._options.timeout, error=error)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after every step whose last micro-batch was yielded, as plain values.
@@ -251,11 +252,11 @@ class Stream:
         if self._consumer:
             self._consumer.abandon()
 
-    async def _close(self, *, lost: bool, ack: bool) -> None:
+    async def _close(self, *, lost: bool, ack: bool, error: BaseException | None = None) -> None:
         self._closed, self._lost = True, self._lost or lost
         try:
             if self._consumer:
-                await self._consumer.leave(lost=lost, ack=ack)
+                await self._consumer.leave(lost=lost, ack=ack, error=error if lost else None)
         finally:
             self._abandon()  # if leaving was cancelled before it was sent
             if self._own_client:

@@ -69,7 +69,11 @@ class BottleneckFinder:
 
     def __post_init__(self) -> None:
         partitions = self._partitions
-        self._largest = max(partitions, key=lambda name: partitions[name].bytes, default="")
+        self._largest = max(
+            partitions,
+            key=lambda name: partitions[name].bytes - partitions[name].dropped_bytes,
+            default="",
+        )
         blocked = (status for status in partitions.values() if status.blocked_share >= NOTABLE)
         self._held_back = {key for status in blocked for key in status.sources}
         self._suppliers = {key for name in partitions for key in self._suppliers_of(name)}
@@ -167,7 +171,10 @@ class BottleneckFinder:
         own, partitions = self._partitions[name], self._ledger.partitions
         if name in self._limiter.short_of_bookkeeping:
             return max(partitions, key=lambda other: partitions[other].bookkeeping.held)
-        if partitions[name].schema.declared.capacity and 2 * own.bytes > own.capacity:
+        if (
+            partitions[name].schema.declared.capacity
+            and 2 * (own.bytes - own.dropped_bytes) > own.capacity
+        ):
             return name
         return self._largest
 

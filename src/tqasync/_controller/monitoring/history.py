@@ -110,7 +110,7 @@ class PartitionHistory:
         latest = ((scheduler.task.key[1], scheduler.latest) for scheduler in self.schedulers)
         staleness = {name: _staleness(*versions) for name, versions in latest if versions}
         return CounterSample(
-            now, coverage.put, partition.usage.held, coverage.written(), done, staleness,
+            now, coverage.put, partition.usage.stored, coverage.written(), done, staleness,
             dict(self.waits), self.blocked, dropped,
         )  # fmt: skip
 
@@ -211,7 +211,7 @@ class PartitionHistory:
         blocked = self.blocked.shares(before.blocked, before.time, now)
         return PartitionStatus(
             rows=table.rows,
-            bytes=partition.usage.held,
+            bytes=partition.usage.stored,
             capacity=capacity,
             sealed=partition.sealed,
             tasks={name: self._task(name, before, after) for name in dict.fromkeys(names)},
@@ -231,6 +231,8 @@ class PartitionHistory:
             sources=tuple(self.sources),
             window=now - before.time,
             blocked_for=blocked,
+            dropped_rows=len(partition.dropped),
+            dropped_bytes=partition.usage.dropped,
         )
 
     def _field(self, name: str, before: CounterSample, after: CounterSample) -> FieldStatus:

@@ -298,7 +298,7 @@ class Monitor:
         held = ledger.blobs.bytes_by_unit
         units = {id: replace(unit, bytes=held.get(id, 0)) for id, unit in self.units().items()}
         capacity, past = self._limiter.capacity, dict(self._past())
-        return Status(partitions, ledger.usage.held, capacity, units, diagnosis, past)
+        return Status(partitions, ledger.usage.stored, capacity, units, diagnosis, past)
 
     @_guarded
     def slow_stage(self, partition: str) -> Finding | None:

@@ -147,8 +147,14 @@ def _save_partition(
         row_groups=rows.items(groups, _group_ids),
         groups=_save_groups(partition, () if groups is None else groups[: table.end].tolist()),
         blobs=blobs.of(partition.usage),
+        dropped=_save_dropped(partition),
         tasks=[_save_task(by_task[task], rows) for task in partition.tasks.values()],
     )
+
+
+def _save_dropped(partition: Partition) -> Any:
+    rows = list(partition.dropped.values())
+    return rows and Deferred.items(len(rows), (rows[part] for part in slices(len(rows))))
 
 
 def _save_sparse_cells(table: Table) -> snapshot.SavedSparseCells | None:

@@ -19,6 +19,7 @@ from tqasync._controller.sessions import Session, Sessions, WaitQueue
 from tqasync._controller.state import Ledger, MemberRecord, facts
 from tqasync._controller.state.incremental_work import CLEARING
 from tqasync._controller.writes.capacity import CapacityLimiter
+from tqasync._controller.writes.trimming import forget_lost
 from tqasync._formats.encoding import decode, encode_in_pieces
 from tqasync._sizes import show_size
 from tqasync.errors import ConfigError, DataLost, Disconnected, Full
@@ -115,6 +116,7 @@ class CheckpointHandler:
     def _begin(self, session: Session, request: int) -> wire.CheckpointBegun | None:
         if self._export or self._ledger.pending_work:
             return None
+        forget_lost(self._ledger)
         blobs = BlobsCopy(self._ledger.blobs)
         saved = _without_clients(capture.save(self._ledger, blobs, self._schedulers))
         self._export = CheckpointExport(self._ledger, session, encode_in_pieces(saved), blobs)
@@ -164,9 +166,9 @@ class CheckpointHandler:
         except restore.DAMAGE as error:
             raise DataLost(f"its state is damaged ({error!r:.200})") from None
         # Work under way may have filled the queue to twice its capacity.
-        if trial.usage.held > 2 * self._limiter.capacity:
+        if trial.usage.stored > 2 * self._limiter.capacity:
             raise Full(
-                f"it holds {show_size(trial.usage.held)}, and the queue has a capacity of "
+                f"it holds {show_size(trial.usage.stored)}, and the queue has a capacity of "
                 f"{show_size(self._limiter.capacity)}: raise `capacity`"
             )
 

@@ -48,6 +48,8 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
         if partition.name not in ledger.partitions:
             ledger.apply(facts.PartitionDeclared(partition.name, Declaration()))
         _load_partition(ledger.partitions[partition.name], partition)
+        if partition.schema.declared.keep_dropped:
+            ledger.keeping_dropped[partition.name] = ledger.partitions[partition.name]
     ledger.feeds.adopt(saved.feeds, [partition.name for partition in saved.partitions])
     ledger.being_fed |= dict.fromkeys(saved.feeds.records)
 
@@ -84,6 +86,10 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
         for step in task.steps:
             renumber(step.cells)
         partition.tasks[task.key] = _load_task(partition.table, task, groups)
+    if saved.dropped:
+        numbers = dict(zip(stored.numbers.tolist(), added.tolist(), strict=True))
+        for row in saved.dropped:
+            partition.dropped.store(row.renumbered(numbers))
     partition.estimate_bookkeeping()
     blobs.release(added)  # frees those that only a reader held
 

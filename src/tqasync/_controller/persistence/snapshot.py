@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tqasync import _wire as wire
 from tqasync._controller.state import Mask
+from tqasync._controller.state.dropped import DroppedRow
 from tqasync._controller.state.epochs import EpochArchive
 from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.groups import GroupRecord
@@ -162,6 +163,7 @@ class SavedPartition(Saved, frozen=True):
     missed: dict[str, int] = field(name="missed", default_factory=dict)
     sparse: SavedSparseCells | None = field(name="sparse", default=None)
     archives: dict[str, EpochArchive] = field(name="archives", default_factory=dict)
+    dropped: list[DroppedRow] = field(name="dropped", default_factory=list)
 
     @property
     def dense_fields(self) -> list[str]:

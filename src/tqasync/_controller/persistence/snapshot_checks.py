@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sized
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from tqasync._controller import validation
@@ -16,7 +17,7 @@ from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, 
 from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._wire import BLOB, CELL_WORDS, Watermark, decode
+from tqasync._wire import BLOB, CELL_WORDS, Watermark, decode, pack_ids
 from tqasync.protocols import Ids
 
 _DTYPES = {
@@ -46,6 +47,7 @@ def check(saved: Snapshot) -> None:
         _check_rows(partition, saved.next_row)
         _check_schema(partition)
         _check_blobs(partition)
+        _check_dropped(partition, saved.next_row)
         _check_groups(partition, saved.next_row)
         _check_distinct("tasks", [task.key for task in partition.tasks])
         for task in partition.tasks:
@@ -103,6 +105,24 @@ def _check_blobs(partition: SavedPartition) -> None:
     known = _within(blobs.generations, partition.schema.generation + 1)
     _require("the blobs", known and blobs.generations.shape in (blobs.numbers.shape, (0,)))
     _check_distinct("blobs", [0, *blobs.numbers.tolist()])
+
+
+def _check_dropped(partition: SavedPartition, next_row: int) -> None:
+    rows = partition.dropped
+    _require("the dropped rows", len(rows) <= (partition.schema.declared.keep_dropped or 0))
+    ids = np.array([row.id for row in rows], np.int64)
+    _check_ids("dropped rows", ids, next_row)
+    _check_distinct("dropped rows", ids.tolist())
+    for row, is_live in zip(rows, np.isin(ids, partition.ids).tolist(), strict=True):
+        _require("the dropped rows", is_live == (row.copy is None))
+        if row.copy:
+            packed, *columns = astuple(row.copy.row_metadata)
+            _require("the dropped rows", packed == pack_ids([row.id]))
+            _check_lengths("dropped rows", 1, *columns)
+            _check_tags(row.copy.row_metadata.tags)
+            _check_fields(tuple(row.copy.cells), partition)
+            words = (word for cell in row.copy.cells.values() for word in cell)
+            _require("the dropped rows' cells", all(0 <= word < 2**32 for word in words))
 
 
 def _check_groups(partition: SavedPartition, next_row: int) -> None:

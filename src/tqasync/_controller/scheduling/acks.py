@@ -57,7 +57,9 @@ class AckHandler:
             self._ledger.apply(facts.RowsConsumed(self._task.key, step, list(positions)))
         self.ack(member, step, positions)
 
-    def release(self, member: Member, step: int, positions: Iterable[int]) -> None:
+    def release(
+        self, member: Member, step: int, positions: Iterable[int], error: str | None = None
+    ) -> None:
         """Return these positions to the sampler, with the rest of their groups."""
         if lease := member.leases.get(step):
             chosen = lease.pending.intersection(positions)
@@ -66,7 +68,7 @@ class AckHandler:
                 back, chosen = rows - lease.step.consumed, chosen | (rows & lease.pending)
                 if consumed := rows - back:  # the rest of their group must not wait for them
                     self._ledger.apply(facts.RowsFinished(self._task.key, step, sorted(consumed)))
-                self._membership.count_failure(lease.step, back)
+                self._membership.count_failure(lease.step, back, error)
                 self._ledger.apply(facts.RowsReturned(self._task.key, step, sorted(back)))
                 if (
                     back

@@ -41,6 +41,7 @@ from tqasync._controller.state import (
     facts,
 )
 from tqasync._controller.timers import Timer
+from tqasync._formatting import bounded
 from tqasync.errors import Error, LeaseLost
 
 _MOST_REVOKED = 64
@@ -327,8 +328,11 @@ class Membership:
         left = [each for each in self.holders(cohort.name) if not each.attached and not each.ended]
         return self.task.config.lockstep and len(left) == cohort.size
 
-    def leave(self, member: Member, lost: str | None = None) -> None:
-        """Detach a member. `lost` says what happened to it, unless it left in good order."""
+    def leave(self, member: Member, lost: str | None = None, error: str | None = None) -> None:
+        """Detach a member. `lost` says what happened to it, unless it left in good order.
+
+        `error` is the exception that it left with, if that is known.
+        """
         cohort = member.cohort
         if member.stopped_by_fault:  # its peers go on to the same step, and raise there
             lost = None
@@ -339,7 +343,7 @@ class Membership:
         if cohort.size is None:
             self.retire_cleared()
         elif lost or self.rowwise or member.has_consumed:
-            self._break(member, lost or "left with a step partly consumed")
+            self._break(member, lost or "left with a step partly consumed", error)
         elif not (cohort.members or self.task.config.lockstep or cohort in self.held):
             self.undo([step for step in self.task.steps_in(cohort.name) if not step.acked])
         self.undo_cleared()
@@ -400,7 +404,7 @@ class Membership:
         member.queue.clear()
         self.mark_dirty(member)
 
-    def _break(self, lost: Member, why: str) -> None:
+    def _break(self, lost: Member, why: str, cause: str | None = None) -> None:
         """Evict a lost member's peers, count its failed deliveries, and reset its cohort."""
         task, cohort = self.task, lost.cohort
         if cohort.members:
@@ -411,7 +415,7 @@ class Membership:
             )
             self.evict(cohort.members, lost.refused or error)
         for lease in lost.leases.values():
-            self.count_failure(lease.step, lease.pending)
+            self.count_failure(lease.step, lease.pending, cause or f"{lost} {why}")
         self.reset_cohort(cohort)
 
     def reset_cohort(self, cohort: Cohort) -> None:
@@ -546,7 +550,7 @@ class Membership:
             return positions
         return step.rows_of(step.groups_at(positions.difference(step.padding)))
 
-    def count_failure(self, step: Step, positions: set[int]) -> None:
+    def count_failure(self, step: Step, positions: set[int], error: str | None = None) -> None:
         """Count a failed delivery, and drop the rows that have reached `max_deliveries`."""
         task, limit = self.task, self.task.config.max_deliveries
         if limit is None or step.id not in task.steps:
@@ -556,7 +560,9 @@ class Membership:
         self._ledger.apply(facts.DeliveryFailed(task.key, step.ids[chosen]))
         slots, found = task.table.search(step.ids[chosen])
         if failed := chosen[found & (task.failures[slots] >= limit)].tolist():
-            self._ledger.apply(facts.RowsFinished(task.key, step.id, failed, "failed"))
+            self._ledger.apply(
+                facts.RowsFinished(task.key, step.id, failed, "failed", bounded(error))
+            )
 
     def without_consent(self, steps: Iterable[Step]) -> Iterator[Step]:
         """Those of these steps that no member has consent to begin."""

@@ -286,14 +286,17 @@ class Schedulers:
                 self._ledger.apply(facts.LeaseEnded(request.task, request.stream, last))
             if request.loading and scheduler.membership.rowwise:
                 scheduler.membership.hold(member.cohort)
-            scheduler.membership.leave(member, "was left by an exception" if request.lost else None)
+            lost = "was left by an exception" if request.lost else None
+            scheduler.membership.leave(member, lost, request.error)
 
     def settle(self, session: Session, request: wire.Settle) -> None:
         lease_ref = request.lease_ref
         if found := self._holder(lease_ref):
             scheduler, member = found
-            settle = scheduler.acks.release if request.release else scheduler.acks.ack
-            settle(member, lease_ref.step, lease_ref.positions)
+            if request.release:
+                scheduler.acks.release(member, lease_ref.step, lease_ref.positions, request.error)
+            else:
+                scheduler.acks.ack(member, lease_ref.step, lease_ref.positions)
         elif not request.release and not self._was_acked(lease_ref, request.ids):
             raise _lease_lost(lease_ref, "cannot be acked")
 
@@ -325,9 +328,9 @@ class Schedulers:
         if found := self._holder(lease_ref):
             found[0].acks.consume(found[1], lease_ref.step, lease_ref.positions)
 
-    def release(self, lease_ref: wire.LeaseRef) -> None:
+    def release(self, lease_ref: wire.LeaseRef, error: str | None = None) -> None:
         if found := self._holder(lease_ref):
-            found[0].acks.release(found[1], lease_ref.step, lease_ref.positions)
+            found[0].acks.release(found[1], lease_ref.step, lease_ref.positions, error)
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:
         for scheduler in self.in_partition(partition):

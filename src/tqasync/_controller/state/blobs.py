@@ -22,6 +22,12 @@ class Usage:
     parent: "Usage | None" = None
     held: int = 0
     reserved: int = 0
+    dropped: int = 0
+    """What only the records of dropped rows take. It gives way to any write, so is not `held`."""
+
+    @property
+    def stored(self) -> int:
+        return self.held + self.dropped
 
     def hold(self, nbytes: int) -> None:
         self.held += nbytes
@@ -32,6 +38,11 @@ class Usage:
         self.reserved += nbytes
         if self.parent:
             self.parent.reserved += nbytes
+
+    def hold_dropped(self, nbytes: int) -> None:
+        self.dropped += nbytes
+        if self.parent:
+            self.parent.dropped += nbytes
 
 
 class BlobRecord(Struct, frozen=True, gc=False):
@@ -49,11 +60,17 @@ class BlobRefCounts:
 
     Several writes may each bring a part of one blob. It counts for the parts that were committed,
     until its last reference goes, and is not deleted while its writer may name it again.
+
+    The cells of dropped rows are counted apart. A blob that only they use counts as `dropped`.
     """
 
     def __init__(self) -> None:
         self._entries: list[BlobRecord | None] = [None]
         self._references = [0]
+        self._dropped_references: dict[int, int] = {}
+        self.only_dropped: set[int] = set()
+        """The blobs that count as `dropped`. Pinning one for a reader does not change that."""
+
         self._vacant: list[int] = []
         self._numbers: dict[str, int] = {}
         self.kept_for: dict[str, str] = {}  # a shared blob -> the session that may name it again
@@ -81,11 +98,16 @@ class BlobRefCounts:
     def live(self) -> NDArray[np.bool_]:
         """For each number, whether a blob has it."""
         live = np.array(self._references, bool)
+        live[list(self.only_dropped)] = True
         live[0] = False
         return live
 
     def record(self, name: str) -> BlobRecord | None:
         return self._entries[self._numbers.get(name, 0)]
+
+    def lost(self) -> list[int]:
+        """The numbers of the blobs whose unit is gone."""
+        return [number for number, entry in self.entries() if self.is_lost(entry.name)]
 
     def is_lost(self, name: str) -> bool:
         return self.live_units is not None and unit_of(name) not in self.live_units
@@ -99,6 +121,8 @@ class BlobRefCounts:
             by_unit[unit] = by_unit.get(unit, 0) + nbytes
         number, counted = self._numbers.get(name, 0), nbytes
         if earlier := self._entries[number]:
+            if number in self.only_dropped:
+                self._count_as_held(number, earlier)
             counted += earlier.counted
             extent, usage = max(earlier.extent, extent), earlier.usage
         elif self._vacant:
@@ -129,6 +153,9 @@ class BlobRefCounts:
         for number, count in _tally(numbers).items():
             references[number] -= count
             if not references[number] and (entry := entries[number]):
+                if number in self._dropped_references:
+                    self._count_as_dropped(number, entry)
+                    continue
                 name, unit = entry.name, unit_of(entry.name)
                 entries[number] = None
                 self._vacant.append(number)
@@ -138,6 +165,38 @@ class BlobRefCounts:
                 entry.usage.hold(-entry.counted)
                 if left := by_unit.pop(unit, 0) - entry.counted:
                     by_unit[unit] = left
+
+    def retain_dropped(self, numbers: Iterable[int]) -> None:
+        """Add a dropped row's reference for each number. Its blob must have another as yet."""
+        references = self._dropped_references
+        for number in numbers:
+            references[number] = references.get(number, 0) + 1
+
+    def release_dropped(self, numbers: Iterable[int]) -> None:
+        """Drop a dropped row's reference for each number."""
+        for number in numbers:
+            if left := self._dropped_references.pop(number) - 1:
+                self._dropped_references[number] = left
+            elif number in self.only_dropped and (entry := self._entries[number]):
+                self._count_as_held(number, entry)
+                self._references[number] += 1
+                self.release(np.array([number]))
+
+    def bytes_freed_by(self, number: int, references: int) -> int:
+        """The `dropped` bytes that a blob gives up if it loses so many dropped rows' references."""
+        is_last = number in self.only_dropped and references == self._dropped_references[number]
+        return entry.counted if is_last and (entry := self._entries[number]) else 0
+
+    def _count_as_dropped(self, number: int, entry: BlobRecord) -> None:
+        if number not in self.only_dropped:
+            self.only_dropped.add(number)
+            entry.usage.hold(-entry.counted)
+            entry.usage.hold_dropped(entry.counted)
+
+    def _count_as_held(self, number: int, entry: BlobRecord) -> None:
+        self.only_dropped.remove(number)
+        entry.usage.hold_dropped(-entry.counted)
+        entry.usage.hold(entry.counted)
 
     def discard(self, names: Iterable[str]) -> None:
         """Stop keeping these blobs for later writes. Those that no cell uses become garbage."""

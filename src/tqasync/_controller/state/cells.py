@@ -145,6 +145,11 @@ class CellStore:
     def sparse_entries(self, slots: Slots) -> Entries:
         return self._sparse.read(slots) if self._sparse else _NO_ENTRIES
 
+    def entries(self, slots: Slots) -> Entries:
+        """Every cell that these rows have."""
+        dense = Entries.of(self.dense[slots], self._indexes(self._dense_names))
+        return dense.merged(self.sparse_entries(slots))
+
     def having(self, slots: Slots, names: Collection[str]) -> Mask:
         """Which of these rows have all these fields."""
         columns = self.dense_columns

@@ -100,6 +100,12 @@ class RowsCleared(PartitionFact, tag="Cleared", frozen=True):
     ids: Ids | None
 
 
+class DroppedRowsForgotten(PartitionFact, tag="DroppedRowsForgotten", frozen=True):
+    """These dropped rows are kept no longer: their room is needed, or their bytes are lost."""
+
+    ids: list[int]
+
+
 class GroupOpened(PartitionFact, tag="Entered", frozen=True):
     key: wire.GroupKey
     owner: GroupOwner
@@ -110,6 +116,7 @@ class GroupClosed(PartitionFact, tag="Exited", frozen=True):
 
     group: int
     complete: bool
+    error: str | None = None  # why it was dropped
 
 
 class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
@@ -221,6 +228,7 @@ class RowsFinished(StepFact, tag="Finished", frozen=True):
 
     positions: list[int] | None = None
     reason: str | None = None
+    error: str | None = None  # that ended their last delivery
 
 
 class RowsReturned(StepFact, tag="Returned", frozen=True):
@@ -399,6 +407,7 @@ Fact: TypeAlias = (
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
     | ConsentChanged
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
+    | DroppedRowsForgotten
     | GroupOpened | GroupClosed | GroupDropped | VersionSet
     | TaskConfigured | StepFormed | StepRepacked | StepStarted | StepRepeated | ShareAcked
     | RowsConsumed | AcksReset | RankVacated | DeliveryFailed

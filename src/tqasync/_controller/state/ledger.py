@@ -24,7 +24,8 @@ class Ledger:
       load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
       WAITING or READY, `Task.changes`, `Partition.readers` with the readers' pins on blobs,
-      `Usage.reserved`, `bookkeeping`, `being_fed`, and what `BlobRefCounts` knows of the units.
+      `Usage.reserved`, `bookkeeping`, `being_fed`, `keeping_dropped`, and what `BlobRefCounts`
+      knows of the units.
     - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is
       one too.
     """
@@ -56,6 +57,9 @@ class Ledger:
         self.bookkeeping = Bookkeeping()
         self.being_fed: dict[str, None] = {}
         """Every partition that has a running feed, and some whose feeds have ended since."""
+
+        self.keeping_dropped: dict[str, Partition] = {}
+        """The partitions that are declared with `keep_dropped`."""
 
         # Work lists
         self.pending_work = IncrementalWork()
@@ -135,6 +139,10 @@ class Ledger:
                 if fact.declaration != partition.schema.declared:
                     self.revise(partition, declared=fact.declaration)
                     partition.free_settled(partition.table.live())
+                    if fact.declaration.keep_dropped:
+                        self.keeping_dropped[partition.name] = partition
+            case facts.DroppedRowsForgotten():
+                partition.dropped.forget(fact.ids)
             case facts.PartitionSealed():
                 if fact.producer is not None:
                     partition.sealed_by.add(fact.producer)
@@ -153,7 +161,7 @@ class Ledger:
                     partition.groups.complete(group)
                     partition.regroup([group])
                 else:
-                    partition.drop(group)
+                    partition.drop(group, fact.error)
             case facts.GroupDropped():
                 if sized := partition.groups.drop_key(fact.key):
                     partition.drop(sized)
@@ -168,6 +176,7 @@ class Ledger:
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)
                 partition.bookkeeping.hold(-partition.bookkeeping.held)
+                self.keeping_dropped.pop(fact.partition, None)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)

@@ -15,6 +15,7 @@ from tqasync import _wire as wire
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import rows_bytes
+from tqasync._controller.state.dropped import DroppedRows, RowCopy, copy_rows
 from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
@@ -104,10 +105,12 @@ class Partition:
         self.bookkeeping = bookkeeping
         self.readers = 0  # calls of `get` and `checkpoint` that are under way
         self.groups = GroupRegistry(last_group)
+        self.dropped = DroppedRows(blobs, usage, bookkeeping)
         self.reset()
 
     def reset(self) -> None:
         """Reset all but the partition's name, usage, bookkeeping, readers and groups."""
+        self.dropped.forget_all()
         self.schema = Schema()
         self.table = Table()
         self.coverage = FieldCoverage()
@@ -209,6 +212,13 @@ class Partition:
             groups and [group and group.key for group in groups],
             table.values("version", slots),
         )
+
+    def copies_of(self, ids: Ids) -> list[RowCopy]:
+        """A copy of each of these rows, which must be in the table or among the dropped ones."""
+        slots, found = self.table.search(ids)
+        live = iter(copy_rows(self.table, slots[found], self.row_metadata(slots[found])))
+        records = map(self.dropped.get, ids.tolist())
+        return [(record and record.copy) or next(live) for record in records]
 
     def layout(self, names: Iterable[str], cells: wire.Cells, generation: int) -> wire.Layout:
         """Where to read these cells, for values of the types of a generation of the schema."""
@@ -319,6 +329,8 @@ class Partition:
                     self.groups.add_row(group, id, version)
             self.regroup(filter(None, groups))
             self._discard(late)
+            if late and isinstance(fact.grouping, wire.FixedGroups):
+                self.dropped.name_groups({id: fact.grouping.keys[id - first_id] for id in late})
 
     def _groups_of(self, grouping: wire.Grouping, rows: int) -> list[GroupRecord | None]:
         """Each row's group, or None for a late row of a group that was dropped."""
@@ -381,19 +393,20 @@ class Partition:
             self.table.column("abandoned", bool)[slots] = True
             self.regroup(sorted(groups, key=lambda group: group.id))
 
-    def drop(self, group: GroupRecord) -> None:
+    def drop(self, group: GroupRecord, error: str | None = None) -> None:
         """Remove a group's rows for every task, since its producer will make them again."""
         group.discarded = True
         self.invalidate([group])
-        self._discard(group.ids)
+        self._discard(group.ids, error)
 
-    def _discard(self, ids: list[int]) -> None:
+    def _discard(self, ids: list[int], error: str | None = None) -> None:
         """Remove rows, and count them as dropped for each task that has not had them."""
         if ids:
             slots = self.table.slots_of(np.array(ids, np.int64))
             self.discarded += len(slots)
             for task in self.tasks.values():
                 task.spared += int((task.states[slots] >= LEASED).sum())
+            self.note_dropped(slots, wire.DropInfo(None, "incomplete", error))
             self.remove(slots)
 
     # Epochs
@@ -417,7 +430,16 @@ class Partition:
 
     # Removing
 
+    def note_dropped(self, slots: Slots, drop: wire.DropInfo, epoch: int = 0) -> None:
+        """Record why these rows were dropped, if the partition keeps dropped rows."""
+        if limit := self.schema.declared.keep_dropped:
+            self.dropped.note(self.table.ids[slots], drop, epoch, limit)
+
     def remove(self, slots: Slots) -> None:
+        if self.dropped:
+            ids = self.table.ids[slots].tolist()
+            if len(recorded := np.array([id for id in ids if id in self.dropped], np.int64)):
+                self.dropped.add_copies(recorded, self.copies_of(recorded))
         self._release(self.table, slots, self.ids_by_key)
         self._unlist(slots)
 
@@ -450,6 +472,8 @@ class Partition:
     def clear(self, ids: Ids) -> SlicedWork:
         """Remove these rows. They use capacity until the returned work ends."""
         table = self.table
+        if self.dropped:
+            self.dropped.forget(ids.tolist())
         slots, old, ids_by_key = table.slots_of(ids), table.without_sparse_cells(), self.ids_by_key
         self.invalidate(self.groups_at(slots))
         self.blobs.unpin(table.cells.sparse_entries(slots).cells)
@@ -464,6 +488,7 @@ class Partition:
 
     def empty(self) -> SlicedWork:
         """Remove every row in constant time. They use capacity until the returned work ends."""
+        self.dropped.forget_all()
         groups = self._groups_in_use()
         self.invalidate(
             group for group in groups if group.live or self.groups.sized.get(group.key) is group

@@ -13,6 +13,7 @@ from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import ResumeVote, ResumeVotes
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
+from tqasync._wire import DropInfo
 from tqasync.protocols import Ids
 
 _OF_EPOCHS = facts.TaskConfigured, facts.EpochFact
@@ -67,7 +68,9 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             step = task.steps[fact.step]
             positions = step.close(fact.positions)
             task.acked += len(positions) if fact.reason is None else 0
-            _settle_rows(partition, task, step.ids[step.leasing(positions)], fact.reason)
+            _settle_rows(
+                partition, task, step.ids[step.leasing(positions)], fact.reason, fact.error
+            )
         case facts.StepRetired():
             step = task.steps[fact.step]
             if step.number is not None and not fact.undone:
@@ -105,6 +108,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             del task.votes[fact.cohort]
         case facts.TaskRepositioned():
             task.start_again(fact.mark)
+            partition.dropped.take_back(task.key)
             partition.keep_archived_rows(task.key[1])
         case facts.FeedRepositioned():
             ledger.feeds.reposition(partition.name, fact.feed, fact.place)
@@ -255,13 +259,16 @@ def _return_rows(partition: Partition, task: Task, step: Step, chosen: list[int]
             partition.groups.wait_again(step.groups_at(positions))
 
 
-def _settle_rows(partition: Partition, task: Task, ids: Ids, reason: str | None) -> None:
+def _settle_rows(
+    partition: Partition, task: Task, ids: Ids, reason: str | None, error: str | None = None
+) -> None:
     """Mark rows as done, or as dropped for `reason`, and free those that no task needs."""
     slots = partition.table.slots_of(ids)
     if reason is None:
         task.done += len(ids)
     elif len(ids):
         task.dropped[reason] += len(ids)
+        partition.note_dropped(slots, DropInfo(task.key[1], reason, error), task.key[2])
         if task.grouped:
             partition.groups.free_slots(partition.groups_at(slots))
         elif reason in ("failed", "tail"):

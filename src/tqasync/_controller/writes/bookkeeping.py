@@ -49,7 +49,8 @@ class BookkeepingLimiter:
         for partition in filter(None, map(ledger.partitions.get, self.changed.union(ledger.dirty))):
             partition.estimate_bookkeeping()
         self.changed.clear()
-        return rows.held + rows.reserved + blobs_bytes(len(ledger.blobs.names))
+        blobs = len(ledger.blobs.names) - len(ledger.blobs.only_dropped)
+        return rows.held + rows.reserved + blobs_bytes(blobs)
 
     def fits(self, nbytes: int) -> bool:
         """Whether these bytes are within the bound."""

@@ -25,6 +25,7 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.bookkeeping import write_bytes
 from tqasync._controller.state.task import SETTLED
 from tqasync._controller.writes.bookkeeping import BookkeepingLimiter
+from tqasync._controller.writes.trimming import trim_dropped
 from tqasync._schema import show_field
 from tqasync._sizes import never_fits, show_size
 from tqasync.errors import Full, NotFound
@@ -139,6 +140,10 @@ class CapacityLimiter:
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
         return all(each and each.is_starved for each in self._unfinished_tasks(partition))
+
+    def trim_dropped(self) -> None:
+        """Forget the dropped rows whose room writes have taken."""
+        trim_dropped(self._ledger, self.capacity, self._bookkeeping.used)
 
     # Waiting
 

@@ -11,7 +11,8 @@ from tqasync._controller.sessions import Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner
 from tqasync._controller.writes.capacity import CapacityLimiter
-from tqasync.errors import ConfigError, NotFound, Sealed
+from tqasync._formatting import bounded, show_error
+from tqasync.errors import ConfigError, Error, NotFound, Sealed
 
 WaitKey = tuple[Partition, str, Hashable]
 
@@ -24,6 +25,7 @@ class _OpenGroup:
     id: int
     lease_ref: wire.LeaseRef | None
     drop: Callable[["_OpenGroup"], None]
+    error: str | None = "its producer went away before the group was complete"
 
     def __call__(self) -> None:
         self.drop(self)
@@ -85,6 +87,7 @@ class GroupHandler:
         group = session.holds.get(request.open_id)
         if not isinstance(group, _OpenGroup):
             raise ConfigError("this group has already been left")
+        group.error = bounded(request.error)
         try:
             if request.complete:
                 self._check_open(group.partition)
@@ -93,6 +96,9 @@ class GroupHandler:
                     self._schedulers.consume(group.lease_ref)
                 del session.holds[request.open_id]
                 self._ledger.apply(facts.GroupClosed(group.partition.name, group.id, complete=True))
+        except Error as error:
+            group.error = show_error(error)
+            raise
         finally:
             session.release_hold(request.open_id)  # unless the group was completed
 
@@ -103,9 +109,11 @@ class GroupHandler:
     def _drop(self, group: _OpenGroup) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""
         if not self._ledger.is_deleted(group.partition):
-            self._ledger.apply(facts.GroupClosed(group.partition.name, group.id, complete=False))
+            self._ledger.apply(
+                facts.GroupClosed(group.partition.name, group.id, False, group.error)
+            )
         if group.lease_ref:
-            self._schedulers.release(group.lease_ref)
+            self._schedulers.release(group.lease_ref, group.error)
 
     # Versions
 

@@ -66,7 +66,14 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
     old, unsaid = partition.schema.declared, (None, ())
 
     agreed = {}
-    for what in ("tasks", "producers", "capacity", "max_staleness", "groups_per_version"):
+    for what in (
+        "tasks",
+        "producers",
+        "capacity",
+        "max_staleness",
+        "groups_per_version",
+        "keep_dropped",
+    ):
         before, after = getattr(old, what), getattr(new, what)
         if before not in unsaid and after not in unsaid and before != after:
             raise ConfigError(

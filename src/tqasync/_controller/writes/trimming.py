@@ -1,0 +1,53 @@
+"""Forgets the oldest dropped rows once writes have taken their room.
+
+Writes are admitted as if no dropped row were kept, so this runs after them, and before their
+answers go out. The partition whose dropped rows take the most gives way first.
+"""
+
+from collections.abc import Callable
+
+from tqasync._controller.state import Ledger, Partition, facts
+from tqasync._controller.state.blobs import Usage
+from tqasync._controller.state.bookkeeping import blobs_bytes
+
+
+def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: int) -> None:
+    """Bring dropped rows within every capacity, and within the bound on bookkeeping."""
+    keeping = list(ledger.keeping_dropped.values())
+
+    def forget(partition: Partition, ids: list[int]) -> None:
+        if ids:
+            ledger.apply(facts.DroppedRowsForgotten(partition.name, ids))
+
+    def largest_first(size: Callable[[Partition], int]) -> list[Partition]:
+        return sorted(keeping, key=size, reverse=True)
+
+    for partition in keeping:
+        limit = partition.schema.declared.capacity
+        if limit and (excess := _excess(partition.usage, limit)):
+            forget(partition, partition.dropped.oldest_taking(excess))
+    if _excess(ledger.usage, capacity):
+        for partition in largest_first(lambda each: each.usage.dropped):
+            forget(partition, partition.dropped.oldest_taking(_excess(ledger.usage, capacity)))
+    room = ledger.bookkeeping.bound - bookkeeping_used
+    if _bookkeeping(ledger) > room:
+        for partition in largest_first(lambda each: each.bookkeeping.dropped):
+            excess = _bookkeeping(ledger) - room
+            forget(partition, partition.dropped.oldest_taking_bookkeeping(excess))
+
+
+def forget_lost(ledger: Ledger) -> None:
+    """Forget the dropped rows whose unit is gone, so that they fail no checkpoint."""
+    lost = set(ledger.blobs.lost()) if ledger.keeping_dropped else None
+    for partition in ledger.keeping_dropped.values() if lost else ():
+        if ids := partition.dropped.using(lost or ()):
+            ledger.apply(facts.DroppedRowsForgotten(partition.name, ids))
+
+
+def _excess(usage: Usage, limit: int) -> int:
+    """How many bytes of dropped rows lie beyond a limit."""
+    return min(max(usage.stored + usage.reserved - limit, 0), usage.dropped)
+
+
+def _bookkeeping(ledger: Ledger) -> int:
+    return ledger.bookkeeping.dropped + blobs_bytes(len(ledger.blobs.only_dropped))

@@ -48,7 +48,7 @@ SHARED = (
     "pin_memory=False, max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, "
     "totals=None, progress=False, copy=True"
 )
-DATASET = f"task, fields, batch_size, {SHARED}, rank=None, epoch=0, prefetch=2"
+DATASET = f"task, fields, batch_size, {SHARED}, rank=None, epoch=0, prefetch=2, lease_timeout=None"
 SHARD = (
     f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, "
     "prefetch=None, **stream_arguments)"
@@ -100,8 +100,8 @@ SIGNATURES = {
     "sync.Writer.put": WRITER_PUT,
     "Writer.flush": "()",
     "sync.Writer.flush": "()",
-    "Queue.group": "(partition, key, *, consumes=None, timeout=None)",
-    "Group.put": "(data=None, *, keys=None, tags=None, version=None)",
+    "Queue.group": "(partition, key, *, consumes=None, timeout=None, deadline=None)",
+    "Group.put": "(data=None, *, keys=None, tags=None, version=None, timeout=None)",
     "Queue.drop_group": "(partition, key, *, timeout=None)",
     "Queue.set_version": "(partition, version, *, timeout=None)",
     "Queue.wait_version": "(partition, version, *, timeout=None)",
@@ -111,7 +111,7 @@ SIGNATURES = {
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
-        "progress=False, copy=True)"
+        "progress=False, copy=True, lease_timeout=None)"
     ),
     "Feed.reweight": "(weights)",
     "Queue.feed": (

@@ -32,6 +32,16 @@ def seconds(what: str, value: Any) -> float | None:
     return None if math.isinf(value) else float(value)
 
 
+def positive_seconds(what: str, value: Any) -> float | None:
+    """A duration above 0, or None for no limit."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and float(value) > 0):
+        raise ConfigError(
+            f"{what} must be None or a positive number of seconds, not {show_value(value)}"
+        )
+    return seconds(what, value)
+
+
 def name(what: str, value: Any) -> str:
     """A string that is not empty."""
     if not isinstance(value, str) or not value:

@@ -199,6 +199,7 @@ class Queue:
         *,
         consumes: BatchMeta | None = None,
         timeout: float | None = None,
+        deadline: float | None = None,
     ) -> Group:
         """Return a group of any size: `async with tq.group(...) as group: await group.put(...)`.
 
@@ -210,24 +211,30 @@ class Queue:
             key: A label. Each entry is a new group, even with the same key.
             consumes: Streamed rows, which are acked when the block completes the group.
             timeout: Seconds to wait, on entering, for room and for admission.
+            deadline: Seconds from admission after which the controller drops the group, and takes
+                its prompt back. An `async` block is cancelled then.
 
         Raises:
-            Timeout: On entering, if the time ran out.
+            Timeout: On entering, if the time ran out. From the block, if its deadline passed.
+            LeaseLost: From the block, if `drop_group` or a `lease_timeout` has ended the group.
             Sealed: On entering or in the block, if the partition is sealed.
         """
         limit = checks.seconds("timeout", timeout)
-        return Group(self._client, _partition(partition), group_key(key), consumes, limit)
+        deadline = checks.positive_seconds("deadline", deadline)
+        return Group(self._client, _partition(partition), group_key(key), consumes, limit, deadline)
 
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None
     ) -> None:
-        """Give up a group of a known size. Its rows are removed, and so are any that follow.
+        """Give up a group, from any client. Its rows are removed.
 
+        A group of a known size also loses the rows that follow. Each `group` block that is running
+        under this key gives its prompt back, and raises `LeaseLost` at its next put or its exit.
         A cancelled call has dropped the whole group or none of it.
 
         Args:
             partition: The partition's name.
-            key: The group's key, as in `put(groups=...)`.
+            key: The group's key, as in `put(groups=...)` or `group`.
             timeout: Seconds to wait for the controller.
         """
         await self._request(timeout, wire.DropGroup, _partition(partition), group_key(key))
@@ -294,6 +301,8 @@ class Queue:
             SchemaError: The data does not fit these rows, or the partition's fields.
             NotFound: `meta` is of another queue, or from before a restore.
             Full: The queue would hold over twice its capacity.
+            LeaseLost: A deadline, `drop_group` or `lease_timeout` has taken these streamed rows
+                back. Nothing was written.
             Timeout: The time ran out. Nothing was written.
         """
         writes, partition = self._client.writes, self._client.check_meta(meta).partition
@@ -301,7 +310,8 @@ class Queue:
             partition, data, tags, None, timeout, len(meta), self._encoder_of(partition)
         )
         write.ids = target_ids(meta)
-        write.origin = meta._lease_ref.task if meta._lease_ref else None
+        if lease_ref := meta._lease_ref:
+            write.origin, write.origin_step = lease_ref.task, lease_ref.step
         # A restore may come during the upload.
         write.before_commit = lambda: self._client.check_meta(meta)
         with writes.deferring_acks(partition, meta.ids):
@@ -341,6 +351,7 @@ class Queue:
             totals: Tags to sum over each step, for `meta.totals`.
             progress: Show a progress bar.
             copy: With False, large fields come as views of shared memory where possible.
+            lease_timeout: Take back rows that are unacked after so many seconds. Not with `rank`.
         """
         return Stream(self._client, options)
 

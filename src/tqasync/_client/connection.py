@@ -118,6 +118,9 @@ class Connection:
         self.address = address
         self.session = ""
         self.listeners: dict[str, Listener] = {}
+        self.open_groups: dict[int, Callable[[Error], None]] = {}
+        """By the id of its `OpenGroup`, the function that tells a group why it has ended."""
+
         self.error: Error | None = None
         self.loop = asyncio.get_running_loop()
         self.new_id = itertools.count(1).__next__
@@ -326,6 +329,9 @@ class Connection:
                     call.finish(message)
             elif isinstance(message, wire.Notice):
                 logger.warning("%s", message.text)
+            elif isinstance(message, wire.GroupEnded):
+                if end := self.open_groups.get(message.open_id):
+                    end(message.failure.error())
             elif isinstance(message, wire.Restored):
                 self._set_lineage(message.lineage)
             elif isinstance(message, wire.Closing):
@@ -349,6 +355,8 @@ class Connection:
         self._pending.clear()
         for listener in list(self.listeners.values()):
             listener.fail(error)
+        for end in self.open_groups.values():
+            end(error)
 
     # The socket
 

@@ -2,17 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext
 from typing import Self
 
 from tqasync import _wire as wire
-from tqasync._async.tasks import shielded
 from tqasync._client.context import ClientContext
 from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
+from tqasync._client.writes.open_group import OpenGroup
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
 from tqasync._formatting import show_error
-from tqasync.errors import ConfigError, Error
+from tqasync.errors import ConfigError
 from tqasync.meta import BatchMeta
 
 
@@ -64,7 +64,7 @@ class Group:
 
     Entering waits for room, and for admission under `groups_per_version`. A clean exit completes
     the group and acks the prompt that it consumes, in one step. An exception, a cancellation or the
-    producer's death drops it, and gives the prompt back.
+    producer's death drops it, and gives the prompt back. So do its deadline and `drop_group`.
     """
 
     version: int
@@ -77,15 +77,15 @@ class Group:
         key: wire.GroupKey,
         consumes: BatchMeta | None,
         timeout: float | None,
+        deadline: float | None,
     ) -> None:
         self.partition = partition
         self.key = key
         self._client = client
         self._consumes = consumes
         self._timeout = timeout
-        self._admitted: wire.GroupAdmitted | None = None
-        self._deferred_acks = ExitStack()
-        self._puts: set[asyncio.Event] = set()
+        self._deadline = deadline
+        self._open: OpenGroup | None = None
 
     def __repr__(self) -> str:
         return f"<Group {self.key!r} in partition {self.partition!r}>"
@@ -99,18 +99,20 @@ class Group:
             LeaseLost: The rows of `consumes` are no longer leased.
             ConfigError: The group is already entered, or `consumes` did not come from a stream.
         """
-        if self._admitted:
+        if self._open:
             raise ConfigError(f"{self!r} is already entered: call tq.group again for another")
         client, prompt = self._client, self._consumes
         lease_ref = None if prompt is None else client.lease_ref(prompt)
-        with ExitStack() as stack:
-            if prompt is not None:
-                stack.enter_context(client.writes.deferring_acks(prompt.partition, prompt.ids))
-            admitted = await client.connection.request(
-                self._timeout, wire.OpenGroup, self.partition, self.key, lease_ref, self._timeout
-            )
-            self._deferred_acks = stack.pop_all()
-        self._admitted, self.version = admitted, admitted.version
+        timeout, deadline = self._timeout, self._deadline
+        opening = client.connection.send(
+            timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline
+        )
+        group = OpenGroup(opening, deadline)
+        if prompt is not None:
+            deferral = client.writes.deferring_acks(prompt.partition, prompt.ids)
+            group.deferred_acks.enter_context(deferral)
+        await group.enter()
+        self._open, self.version = group, group.admitted.version
         return self
 
     async def put(
@@ -120,6 +122,7 @@ class Group:
         keys: Sequence[str] | None = None,
         tags: Tags | None = None,
         version: int | None = None,
+        timeout: float | None = None,
     ) -> BatchMeta:
         """Add rows to the group, all or none, also if cancelled. It never waits for room.
 
@@ -128,6 +131,7 @@ class Group:
             keys: A name for each row.
             tags: A dict for each row.
             version: That of the policy that made the rows, by default the group's.
+            timeout: Seconds to wait for storage and for the controller.
 
         Returns:
             The meta of the rows.
@@ -137,21 +141,19 @@ class Group:
             SchemaError: The data does not fit the partition, or the numbers of rows differ.
             Full: The rows do not fit in twice the capacity.
             Sealed: The partition takes no more rows.
+            Timeout: The time ran out, and nothing was written; or the group's deadline has passed.
+            LeaseLost: `drop_group`, or the `lease_timeout` of its prompt, has ended the group.
         """
-        if self._admitted is None:
+        if (group := self._open) is None:
             raise ConfigError(f"{self!r} takes rows only inside its `with` block")
         version = self.version if version is None else version
         encoder_of = self._client.writes.encoders.get
         request = put_request(
-            self.partition, data, keys, tags, None, None, None, version, encoder_of
+            self.partition, data, keys, tags, timeout, None, None, version, encoder_of
         )
-        request.grouping, request.group_key = self._admitted.group, self.key
-        self._puts.add(finished := asyncio.Event())
-        try:
+        request.grouping, request.group_key = group.admitted.group, self.key
+        with group.writing():
             return await put(self._client, request)
-        finally:
-            self._puts.remove(finished)
-            finished.set()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the puts under way and complete the group; after an exception, drop it.
@@ -160,19 +162,19 @@ class Group:
 
         Raises:
             Sealed: The partition was sealed meanwhile, and the group is dropped.
-            LeaseLost: The rows of `consumes` were lost meanwhile, and the group is dropped.
+            Timeout: The group's deadline passed first, and it is dropped.
+            LeaseLost: The rows of `consumes` were lost meanwhile, or `drop_group` was called. The
+                group is dropped.
         """
-        complete = False
+        group, complete = self._open, False
+        assert group is not None
+        is_cancelled_by_deadline = group.stop_cancelling()
         try:
-            while kind is None and self._puts:
-                await next(iter(self._puts)).wait()
-            complete = kind is None
+            if kind is None:
+                await group.wait_for_puts()
+                complete = True
         finally:
-            admitted, self._admitted = self._admitted, None
-            assert admitted is not None
-            cause = None if error is None else show_error(error)
-            closing = self._client.connection.request(
-                None, wire.CloseGroup, admitted.id, complete, cause
-            )
-            with self._deferred_acks, suppress(*() if complete else (Error,)):
-                await shielded(closing)
+            self._open = None
+            await group.close(None if error is None else show_error(error), complete=complete)
+        if is_cancelled_by_deadline and isinstance(error, asyncio.CancelledError):
+            group.raise_if_ended(error)  # whose traceback shows where the block hung

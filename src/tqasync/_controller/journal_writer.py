@@ -149,6 +149,6 @@ def _encode_for_resend(sent: Iterable[tuple[str, wire.Message]]) -> list[tuple[s
         if (
             message.id and not message.repeatable
             if isinstance(message, wire.Reply)
-            else type(message) in (wire.Evict, wire.Rejoined)
+            else type(message) in (wire.Evict, wire.GroupEnded, wire.Rejoined)
         )
     ]

@@ -251,7 +251,13 @@ class StateMachine:
         for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
                 if owner := group.owner:
-                    self._groups.hold(sessions[owner.session], partition, group.id, owner)
+                    self._groups.hold(sessions[owner.session], partition, group, owner)
+        self.clock.at(self.clock.now, self._start_timers)  # once the driver has given the time
+
+    def _start_timers(self) -> None:
+        """Give each deadline and lease its whole time again: no clock outlasts a restart."""
+        self._groups.start_timers()
+        self._schedulers.renew_leases()
 
     def handle(self, id: str, message: wire.ToController) -> None:
         """Validate one message, and act on it."""
@@ -331,6 +337,7 @@ class StateMachine:
         self.sessions.remove(session)
         self.monitor.end_session(session, lost)
         self._schedulers.end_session(session, lost)
+        self._groups.end_session(session)
         for request in list(session.holds):
             session.release_hold(request)
         self._feeds.end_session(session, lost)

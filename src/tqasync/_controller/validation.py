@@ -151,6 +151,8 @@ def check_seal(ledger: Ledger, request: wire.Seal) -> None:
 
 def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> None:
     check_group_keys(ledger.limits, [request.key])
+    if isinstance(request, wire.OpenGroup):
+        check_seconds("deadline", request.deadline)
 
 
 def check_version(ledger: Ledger, request: wire.SetVersion | wire.WaitVersion) -> None:
@@ -341,6 +343,9 @@ def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.Task
     check_number("max_steps", params.max_steps)
     check_number("max_unacked", params.max_unacked, least=1)
     check_seconds("max_wait", params.max_wait)
+    check_seconds("lease_timeout", params.lease_timeout)
+    if params.lease_timeout is not None and (config.ranked or config.replicas != 1):
+        raise malformed("a rank has a lease_timeout")
     if params.prefetch > limits.max_prefetch:
         what = f"a stream prefetches {params.prefetch} steps"
         raise limits.too_large("max_prefetch", what, "lower prefetch")

@@ -35,7 +35,7 @@ ToController: TypeAlias = (
 ToClient: TypeAlias = (
     Done | Failed | Notice | Closing
     | Described | Reserved | Written | Found | Located | Removed | FoundDeleted
-    | GroupAdmitted | Version | VersionChanged
+    | GroupAdmitted | GroupEnded | Version | VersionChanged
     | TaskPositions | Joined | Rejoined | Offer | Revoke | Consent | Recall | Begin | End | Evict
     | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
     | CheckpointBegun | CheckpointRead | Restored

@@ -6,6 +6,7 @@ from tqasync._schema import Declaration, Field, Inference, Schema
 from tqasync._wire.parts import (
     Done,
     DropInfo,
+    ErrorInfo,
     Grouping,
     GroupKey,
     Layout,
@@ -53,6 +54,9 @@ class WriteHeader(WireStruct, frozen=True):
     lineage: int | None = None  # of `ids`, as in `Restored`
     version_is_default: bool = False
     """Whether `version` stands for None: it was the partition's when a writer took the rows."""
+
+    origin_step: int | None = None
+    """The step in which `origin` streamed the rows. The controller may have taken them back."""
 
 
 class StoredBlob(WireStruct, frozen=True):
@@ -203,11 +207,19 @@ class OpenGroup(RpcRequest["GroupAdmitted"], tag="Enter", frozen=True):
     key: GroupKey
     consumes: LeaseRef | None = None
     timeout: float | None = None
+    deadline: float | None = None  # in seconds from its admission
 
 
 class GroupAdmitted(Reply, tag="Admitted", frozen=True):
     group: int
     version: int
+
+
+class GroupEnded(Message, tag="GroupEnded", frozen=True):
+    """The controller has dropped an open group, whose puts and exit raise `failure` from now on."""
+
+    open_id: int  # the id of the `OpenGroup`
+    failure: ErrorInfo
 
 
 class CloseGroup(RpcRequest[Done], tag="Exit", frozen=True):

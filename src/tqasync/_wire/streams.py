@@ -132,6 +132,7 @@ class ConsumerParams(WireStruct, frozen=True):
     units: tuple[str, ...] = ()  # those on the consumer's own host
     has_ack_lag: bool = False
     progress: bool = False
+    lease_timeout: float | None = None
 
 
 class TaskProgress(WireStruct, frozen=True):

@@ -354,7 +354,7 @@ class Consumer:
         self._prefetcher.clear(keep=begun.step if isinstance(begun, wire.Begin) else None)
 
     def fail(self, error: Error) -> None:
-        if not self.ended:
+        if not self.ended or (self._unacked and self._options.lease_timeout):
             self.error = self.error or error
         self._detach()
 

@@ -63,6 +63,7 @@ class StreamOptions:
     totals: Iterable[str] | None = None
     progress: bool = False
     copy: bool = True
+    lease_timeout: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
@@ -131,6 +132,12 @@ class StreamOptions:
         limit = checks.integer_or_none("max_unacked", self.max_unacked)
         if limit is not None and limit < (needed := self.batch_size * (1 + lag)):
             raise ConfigError(f"max_unacked={limit} would never let a step go: make it {needed}+")
+        lease_timeout = checks.positive_seconds("lease_timeout", self.lease_timeout)
+        if lease_timeout and self.rank:
+            raise ConfigError(
+                "lease_timeout is for consumers that compete for rows, since no other could take "
+                "a rank's share: leave out lease_timeout, or `rank`"
+            )
         return wire.ConsumerParams(
             rank_id=(self.rank.dp_rank, self.rank.replica) if self.rank else (0, 0),
             manual=manual,
@@ -140,6 +147,7 @@ class StreamOptions:
             max_unacked=limit,
             has_ack_lag=lag > 0,
             progress=bool(self.progress),
+            lease_timeout=lease_timeout,
         )
 
     @cached_property
@@ -199,6 +207,7 @@ class StreamArguments(_SharedArguments, total=False):
     rank: Rank | None
     epoch: int
     prefetch: int
+    lease_timeout: float | None
 
 
 class DatasetArguments(ConnectSettings, StreamArguments):

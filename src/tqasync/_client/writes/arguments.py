@@ -46,6 +46,7 @@ class WriteRequest(Struct):
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
     encoded: Encoded | None = None  # for the cached schema
+    origin_step: int | None = None  # the step in which `origin` yielded the rows
 
 
 def declared_types(

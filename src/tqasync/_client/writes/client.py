@@ -223,6 +223,7 @@ class WriteClient:
             encoded.no_default if encoded.absent else (),
             None if request.ids is None else connection.lineage,
             request.version_is_default,
+            request.origin_step,
         )
         # While a write waits for room at its commit, the controller holds its cells.
         size = max(encoded.nbytes, _CELL_BYTES * request.rows * len(form.fields))

@@ -122,6 +122,7 @@ def save(ledger: Ledger, blobs: BlobsCopy, schedulers: Schedulers) -> snapshot.S
         ledger,
         partitions=[_save_partition(partition, blobs, schedulers) for partition in partitions],
         kept_for=ledger.blobs.kept_for,
+        fences=dict(ledger.fences),
         # Only a reader still holds a blob of a deleted partition.
         garbage=blobs.names_outside({partition.usage for partition in partitions}),
     )
@@ -237,4 +238,5 @@ def _save_step(step: Step) -> snapshot.SavedStep:
 def _save_member(task: Task, record: MemberRecord) -> snapshot.SavedMember:
     leases = {id: lease.pending for id, lease in record.leases.items() if id in task.steps}
     present = record.stream in task.member_records
-    return snapshot.SavedMember.of(record, leases=leases, present=present)
+    waiting = {id: record.leases[id].waiting for id in leases if record.leases[id].waiting}
+    return snapshot.SavedMember.of(record, leases=leases, present=present, waiting=waiting)

@@ -220,7 +220,7 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     # A pass belongs to its ranks, and is fed anew.
     passes = saved.feeds.passes
     partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
-    saved = replace(saved, feeds=saved.feeds.without_clients())
+    saved = replace(saved, feeds=saved.feeds.without_clients(), fences={})
     return replace(
         saved, partitions=partitions, sessions={}, evictions={}, kept_for={}, garbage=[], lineage=0
     )

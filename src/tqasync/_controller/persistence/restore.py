@@ -16,6 +16,7 @@ from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.cells import Entries
+from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.partition import FieldCoverage, Partition
 from tqasync._controller.state.table import Table
@@ -42,6 +43,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.lineage = max(ledger.lineage, saved.lineage)
     ledger.sessions |= saved.sessions
     ledger.evictions |= saved.evictions
+    ledger.fences = Fences(saved.fences)  # a checkpoint may bring steps that were fenced since
     ledger.blobs.kept_for |= saved.kept_for
     ledger.blobs.garbage += [name for name in saved.garbage if name not in saved.kept_for]
     for partition in saved.partitions:
@@ -165,6 +167,8 @@ def _load_step(saved: snapshot.SavedStep, groups: GroupsById) -> Step:
 def _load_member(saved: snapshot.SavedMember, task: Task) -> MemberRecord:
     values = asdict(saved)
     values["leases"] = {id: Lease(task.steps[id], pending) for id, pending in saved.leases.items()}
+    for id, positions in values.pop("waiting").items():
+        values["leases"][id].waiting = positions
     del values["present"]
     return MemberRecord(**values, unacked=sum(map(len, saved.leases.values())))
 

@@ -16,6 +16,7 @@ from tqasync._controller.state import Mask
 from tqasync._controller.state.dropped import DroppedRow
 from tqasync._controller.state.epochs import EpochArchive
 from tqasync._controller.state.feeds import FeedRegistry
+from tqasync._controller.state.fences import Fence
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._schema import Schema
@@ -72,6 +73,7 @@ class SavedMember(Saved, frozen=True):
     present: bool = field(name="present")
     loaded: wire.Watermark | None = field(name="loaded", default=None)
     consented: int = field(name="consented", default=0)
+    waiting: dict[int, frozenset[int]] = field(name="waiting", default_factory=dict)
 
 
 class SavedSampler(Saved, frozen=True):
@@ -184,6 +186,7 @@ class Snapshot(Saved, frozen=True):
     garbage: list[str] = field(name="garbage", default_factory=list)
     feeds: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
     evictions: dict[str, tuple[str, int]] = field(name="evictions", default_factory=dict)
+    fences: dict[int, Fence] = field(name="fences", default_factory=dict)
 
     @property
     def extents(self) -> list[int]:

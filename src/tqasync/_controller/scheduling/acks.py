@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.membership import Member, Membership
 from tqasync._controller.state import Lease, Ledger, facts
+from tqasync._formatting import show_error
+from tqasync.errors import Error
 
 
 class AckHandler:
@@ -68,7 +70,7 @@ class AckHandler:
                 back, chosen = rows - lease.step.consumed, chosen | (rows & lease.pending)
                 if consumed := rows - back:  # the rest of their group must not wait for them
                     self._ledger.apply(facts.RowsFinished(self._task.key, step, sorted(consumed)))
-                self._membership.count_failure(lease.step, back, error)
+                self._membership.count_failure(lease.step, back - lease.waiting, error)
                 self._ledger.apply(facts.RowsReturned(self._task.key, step, sorted(back)))
                 if (
                     back
@@ -79,6 +81,35 @@ class AckHandler:
                     member.session.send(wire.Notice(text))
             self._finish(member, [step] if self._end_lease(member, lease, chosen) else [])
 
+    def take_back(self, member: Member, step: int, positions: Iterable[int], cause: Error) -> None:
+        """Release rows that their holder has not given up, and fence it off from them.
+
+        A frozen competitor may have left a request behind, which must not get the rows again.
+        """
+        if (lease := member.leases.get(step)) and (chosen := lease.pending.intersection(positions)):
+            if member.cohort.size:
+                self.fence(lease, self._membership.with_their_groups(lease.step, chosen), cause)
+            self.release(member, step, chosen, show_error(cause))
+            if member.attached and self._membership.rowwise:
+                member.may_be_frozen = True
+                member.recall()
+
+    def fence(self, lease: Lease, positions: set[int], cause: Error) -> None:
+        """Have later acks and updates of these rows under this lease raise `LeaseLost`."""
+        ids = lease.step.ids[sorted(positions.difference(lease.step.padding))]
+        self._ledger.apply(facts.LeaseFenced(self._task.key, lease.step.id, ids, str(cause)))
+
+    def note_waiting(self, member: Member, lease_ref: wire.LeaseRef, waiting: bool) -> None:
+        """Note whether these rows have only waited for admission, if failed deliveries count."""
+        lease, positions = member.leases.get(lease_ref.step), lease_ref.positions
+        if lease and self._task.config.max_deliveries is not None:
+            held = lease.pending.intersection(positions)
+            if changed := sorted(held - lease.waiting if waiting else held & lease.waiting):
+                key, step = self._task.key, lease_ref.step
+                self._ledger.apply(
+                    facts.AdmissionAwaited(key, member.stream, step, changed, waiting)
+                )
+
     def _end_lease(self, member: Member, lease: Lease, positions: set[int] | None) -> bool:
         """End the lease on these positions, or on all. Returns whether every share is settled."""
         step, key, size = lease.step, self._task.key, member.cohort.size
@@ -87,6 +118,8 @@ class AckHandler:
         self._ledger.apply(facts.LeaseEnded(key, member.stream, step.id, subset))
         if lease.pending:
             return False
+        if member.lease_timers:
+            member.stop_lease_timer(step.id)
         if size is None:
             self._membership.retire_cleared([step])
             return False

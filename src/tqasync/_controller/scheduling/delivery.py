@@ -291,9 +291,8 @@ class Delivery:
 
 
 def _recall(member: Member) -> None:
-    if member.record.consented and member.recalled_at is None:
-        member.recalled_at = member.session.clock.now
-        member.session.send(wire.Recall(member.stream, member.recalled_at))
+    if member.record.consented:
+        member.recall()
 
 
 def _count_alike(steps: list[Step], share: int) -> int:

@@ -41,7 +41,7 @@ from tqasync._controller.state import (
     facts,
 )
 from tqasync._controller.timers import Timer
-from tqasync._formatting import bounded
+from tqasync._formatting import bounded, show_error
 from tqasync.errors import Error, LeaseLost
 
 _MOST_REVOKED = 64
@@ -91,6 +91,8 @@ class Member:
     ahead: int = 0  # as it last said in a `Next` or an `Ack`
     extra: int = 0  # its credit beyond `prefetch`
     recalled_at: float | None = None  # until it answers
+    may_be_frozen: bool = False  # rows were taken back from it, and it gets none until it answers
+    lease_timers: dict[int, Timer] = field(default_factory=dict)  # see `lease_timers.py`
     asking: ParkedRequest | None = None
     max_wait_timer: Timer | None = None  # runs for `max_wait`
     refused: Error | None = None
@@ -160,8 +162,9 @@ class Member:
         return not (self.record.has_taken_part or has_other_state)
 
     def set_ahead(self, steps: int) -> None:
-        """Note how many steps it takes in a moment. One with `max_unacked` must ask for each."""
-        may_be_quick = self.params.prefetch and self.params.max_unacked is None
+        """Note how many steps it takes in a moment. One with limited leases must ask for each."""
+        params = self.params
+        may_be_quick = params.prefetch and params.max_unacked is None and not params.lease_timeout
         self.ahead = max(min(steps, wire.MAX_AHEAD), 0) if may_be_quick else 0
         if self.extra > self.ahead:
             self.extra = self.ahead
@@ -169,6 +172,15 @@ class Member:
     def may_take(self, rows: int) -> bool:
         limit, unacked = self.params.max_unacked, self.record.unacked
         return limit is None or not unacked or unacked + rows <= limit
+
+    def recall(self) -> None:
+        """Ask it to give up any consent, and to answer."""
+        if self.recalled_at is None:
+            self.recalled_at = self.session.clock.now
+            self.session.send(wire.Recall(self.stream, self.recalled_at))
+
+    def stop_lease_timer(self, step: int) -> None:
+        self.session.clock.cancel(self.lease_timers.pop(step, None))
 
     def stop_asking(self) -> ParkedRequest | None:
         """Detach and return the member's parked request for a step, if it has one."""
@@ -371,6 +383,13 @@ class Membership:
                 parked.fail(error)
             self.detach(member)
 
+    def time_out(self, member: Member, error: Error) -> None:
+        """Evict a competitor that has held a step for too long, and give its rows to the others."""
+        why = "held a step past its lease_timeout"
+        self.departure = member.session.departure(why)
+        self.evict([member], error)
+        self._break(member, why, show_error(error))
+
     def reset(self, *, keep_steps: bool = False) -> None:
         """Forget all cohorts, and undo their steps. Any attached member must be disconnected.
 
@@ -402,6 +421,8 @@ class Membership:
         self._ledger.apply(facts.MemberLeft(self.task.key, member.stream))
         del self.members[member.stream], member.cohort.members[member]
         member.queue.clear()
+        for step in list(member.lease_timers):
+            member.stop_lease_timer(step)
         self.mark_dirty(member)
 
     def _break(self, lost: Member, why: str, cause: str | None = None) -> None:
@@ -415,7 +436,7 @@ class Membership:
             )
             self.evict(cohort.members, lost.refused or error)
         for lease in lost.leases.values():
-            self.count_failure(lease.step, lease.pending, cause or f"{lost} {why}")
+            self.count_failure(lease.step, lease.pending - lease.waiting, cause or f"{lost} {why}")
         self.reset_cohort(cohort)
 
     def reset_cohort(self, cohort: Cohort) -> None:

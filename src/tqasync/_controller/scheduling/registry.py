@@ -261,6 +261,9 @@ class Schedulers:
             scheduler, member = found
             if member.recalled_at == request.time:
                 member.recalled_at = None
+                if member.may_be_frozen:
+                    member.may_be_frozen = False
+                    scheduler.membership.mark_dirty(member)
                 scheduler.delivery.end_consent(member)
 
     def _holder(self, lease_ref: wire.LeaseRef) -> tuple[TaskScheduler, Member] | None:
@@ -291,6 +294,8 @@ class Schedulers:
 
     def settle(self, session: Session, request: wire.Settle) -> None:
         lease_ref = request.lease_ref
+        if lease_ref.step in self._ledger.fences and not request.release:
+            self.check_fence(lease_ref.task, lease_ref.step, request.ids, "cannot be acked")
         if found := self._holder(lease_ref):
             scheduler, member = found
             if request.release:
@@ -298,7 +303,7 @@ class Schedulers:
             else:
                 scheduler.acks.ack(member, lease_ref.step, lease_ref.positions)
         elif not request.release and not self._was_acked(lease_ref, request.ids):
-            raise _lease_lost(lease_ref, "cannot be acked")
+            raise _lease_lost(lease_ref.task, "cannot be acked")
 
     def _was_acked(self, lease_ref: wire.LeaseRef, ids: bytes) -> bool:
         partition = self._ledger.partitions.get(lease_ref.task[0])
@@ -322,7 +327,14 @@ class Schedulers:
         lease = found[1].leases.get(lease_ref.step) if found else None
         # Padding needs no lease, and its stream may have acked it and left.
         if not (lease.covers(lease_ref.positions) if lease else lease_ref.only_padding):
-            raise _lease_lost(lease_ref, "cannot be consumed, and nothing was written")
+            fence, what = self._ledger.fences.get(lease_ref.step), "cannot be consumed"
+            cause = fence.cause if fence else None
+            raise _lease_lost(lease_ref.task, f"{what}, and nothing was written", cause)
+
+    def check_fence(self, task: wire.TaskKey, step: int, ids: bytes, consequence: str) -> None:
+        """Raise `LeaseLost` if the controller has taken some of these rows back from this step."""
+        if cause := self._ledger.fences.cause(step, wire.unpack_ids(ids)):
+            raise _lease_lost(task, consequence, cause)
 
     def consume(self, lease_ref: wire.LeaseRef) -> None:
         if found := self._holder(lease_ref):
@@ -331,6 +343,26 @@ class Schedulers:
     def release(self, lease_ref: wire.LeaseRef, error: str | None = None) -> None:
         if found := self._holder(lease_ref):
             found[0].acks.release(found[1], lease_ref.step, lease_ref.positions, error)
+
+    def take_back(self, lease_ref: wire.LeaseRef, cause: Error) -> None:
+        """Release rows against their holder's will. Its later calls on them raise with `cause`."""
+        if found := self._holder(lease_ref):
+            found[0].acks.take_back(found[1], lease_ref.step, lease_ref.positions, cause)
+
+    def note_waiting(self, lease_ref: wire.LeaseRef, waiting: bool) -> None:
+        """Note whether these rows have only waited for admission, which is no failed delivery."""
+        if found := self._holder(lease_ref):
+            found[0].acks.note_waiting(found[1], lease_ref, waiting)
+
+    def renew_lease(self, lease_ref: wire.LeaseRef) -> None:
+        """Start a lease's `lease_timeout` again."""
+        if found := self._holder(lease_ref):
+            found[0].lease_timers.renew(found[1], lease_ref.step)
+
+    def pause_lease(self, lease_ref: wire.LeaseRef) -> Action:
+        """Stop a lease's `lease_timeout`. Returns the function that starts it again."""
+        found = self._holder(lease_ref)
+        return found[0].lease_timers.pause(found[1], lease_ref.step) if found else lambda: None
 
     def check_tags(self, partition: str, tags: list[bytes | None]) -> None:
         for scheduler in self.in_partition(partition):
@@ -344,6 +376,11 @@ class Schedulers:
             scheduler.membership.end_session(session, lost)
             if not (scheduler.members or _has_leases(scheduler.task)):
                 del self._in_use[scheduler]
+
+    def renew_leases(self) -> None:
+        """Start the `lease_timeout` of every lease, after a restart."""
+        for scheduler in self._in_use:
+            scheduler.lease_timers.renew_all()
 
     def fail(self, partition: str, error: Error) -> None:
         for scheduler in self.in_partition(partition):
@@ -432,9 +469,11 @@ def _has_finished(scheduler: TaskScheduler | None) -> bool:
     return all(member.ended for member in scheduler.members.values())
 
 
-def _lease_lost(lease_ref: wire.LeaseRef, consequence: str) -> LeaseLost:
-    partition, task, _ = lease_ref.task
+def _lease_lost(key: wire.TaskKey, consequence: str, cause: str | None = None) -> LeaseLost:
+    """The error for rows that are no longer leased. `cause` is why the controller took them."""
+    partition, task, _ = key
+    why = "they were already acked or released, or their stream has closed and given them back"
     return LeaseLost(
-        f"these rows of task {task!r} in partition {partition!r} {consequence}: they were "
-        "already acked or released, or their stream has closed and given them back"
+        f"these rows of task {task!r} in partition {partition!r} {consequence}: "
+        + (f"the controller took them back, since {cause}" if cause else why)
     )

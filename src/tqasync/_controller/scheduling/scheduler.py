@@ -45,6 +45,7 @@ from tqasync import _wire as wire
 from tqasync._controller.feed_interface import step_fields
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.delivery import Delivery
+from tqasync._controller.scheduling.lease_timers import LeaseTimers
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.planning import StepPlanner
@@ -70,6 +71,7 @@ class TaskScheduler:
         """The attached consumers, by stream."""
 
         self.acks = AckHandler(ledger, self.membership)
+        self.lease_timers = LeaseTimers(self.membership, self.acks)
         self.delivery = Delivery(ledger, partition, self.membership)
         self._size_limit = StepSizeLimit(ledger.bookkeeping, partition, task)
         self._planner = StepPlanner(partition, task, self._size_limit)
@@ -195,7 +197,7 @@ class TaskScheduler:
         """Send a member its offers, answer its request if possible, and note what it wants."""
         for wanting in (self._overdue, self.idle, self._prefetching):
             wanting.pop(member, None)
-        if not member.attached:
+        if not member.attached or member.may_be_frozen:
             return
         queue, params, membership = member.queue, member.params, self.membership
         is_resumed = member.asking and queue and queue[0].id in membership.resumed
@@ -231,6 +233,8 @@ class TaskScheduler:
         step, parked = self.delivery.begin(member), member.stop_asking()
         assert parked is not None
         member.timer.note(parked.since, member.session.clock.now)
+        if member.params.lease_timeout:
+            self.lease_timers.renew(member, step.id)
         self._send_task_warning()
         parked.answer(self.delivery.begin_reply(member, parked.request, step))
 
@@ -262,6 +266,8 @@ class TaskScheduler:
         self.membership.mark_dirty(member)
         if not member.leases:
             self.membership.leave(member)
+        elif not member.params.manual:
+            self.lease_timers.renew(member, member.record.latest)
         return True
 
     # The whole task. Each of these says whether it changed anything.
@@ -344,7 +350,8 @@ class TaskScheduler:
             # How many rows make a step of groups is not known ahead, so an idle member may find
             # it too large for its `max_unacked` as well, and the two would pass it back and forth.
             readers = self.membership.readers_of(step)
-            if not (self.task.grouped and any(member.asking for member in readers)):
+            is_asked_for = any(member.asking and not member.may_be_frozen for member in readers)
+            if not (self.task.grouped and is_asked_for):
                 self.membership.undo([step])
                 return True
         return False

@@ -344,6 +344,21 @@ class LeaseEnded(MemberFact, tag="Relinquished", frozen=True):
     positions: list[int] | None = None
 
 
+class LeaseFenced(StepFact, tag="LeaseFenced", frozen=True):
+    """The controller takes these rows back, so their holder may no longer ack or update them."""
+
+    ids: Ids
+    cause: str
+
+
+class AdmissionAwaited(MemberFact, tag="AdmissionAwaited", frozen=True):
+    """A group waits for admission with these positions of a lease, or has got it."""
+
+    step: int
+    positions: list[int]
+    waiting: bool
+
+
 class ConsentChanged(MemberFact, tag="ConsentChanged", frozen=True):
     """A stream may begin so many of its next steps without asking."""
 
@@ -405,7 +420,7 @@ SamplerCall: TypeAlias = SamplerReplaced | FieldsResolved | SamplerNotified | Sa
 Fact: TypeAlias = (
     SessionOpened | SessionClosed | EvictionNoted | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
-    | ConsentChanged
+    | ConsentChanged | LeaseFenced | AdmissionAwaited
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | DroppedRowsForgotten
     | GroupOpened | GroupClosed | GroupDropped | VersionSet

@@ -13,11 +13,12 @@ _MAX_EMPTIED = 10_000
 
 
 class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
-    """Who has opened a group, by which request, and with which prompt."""
+    """Who has opened a group, by which request, with which prompt, and for how long."""
 
     session: str
     request: int
     lease_ref: LeaseRef | None
+    deadline: float | None = None  # in seconds, from its admission or a controller's restart
 
 
 class GroupRecord(Struct, eq=False):

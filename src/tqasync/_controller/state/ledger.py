@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tqasync._controller.state import facts, feeds
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import Bookkeeping
+from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.task_facts import apply_to_task, finish_steps, form_steps
@@ -39,6 +40,7 @@ class Ledger:
         self.partitions: dict[str, Partition] = {}
         self.blobs = BlobRefCounts()
         self.feeds = feeds.FeedRegistry()
+        self.fences = Fences()
         self.next_row = 0
         self.next_step = 0
         self.revision = 0

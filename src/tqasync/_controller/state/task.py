@@ -335,6 +335,8 @@ class Lease:
 
     step: Step
     pending: set[int]
+    waiting: frozenset[int] = frozenset()
+    """The positions whose group was never admitted. If they come back, no delivery has failed."""
 
     def covers(self, positions: tuple[int, ...]) -> bool:
         """Whether these rows are still the member's. A replica may have released them."""

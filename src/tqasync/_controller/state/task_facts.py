@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts
 from tqasync._controller.state.feeds import FeedRegistry
+from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import ResumeVote, ResumeVotes
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
@@ -24,6 +25,7 @@ class LedgerParts(Protocol):
 
     blobs: BlobRefCounts
     feeds: FeedRegistry
+    fences: Fences
     sessions: dict[str, str]
     next_step: int
 
@@ -129,6 +131,12 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             task.member_records[fact.stream].ended = True
         case facts.MemberLeft():
             task.remove_member(fact.stream)
+        case facts.LeaseFenced():
+            ledger.fences.add(fact.step, fact.ids, fact.cause)
+        case facts.AdmissionAwaited():
+            lease = task.member_records[fact.stream].leases[fact.step]
+            change = lease.waiting.union if fact.waiting else lease.waiting.difference
+            lease.waiting = change(fact.positions)
         case facts.CohortClosed():
             (task.closed.add if fact.closed else task.closed.discard)(fact.cohort)
 

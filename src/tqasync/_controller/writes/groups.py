@@ -1,4 +1,4 @@
-"""Admits and closes groups of rollouts, and sets and awaits the policy's version."""
+"""Admits, closes and ends groups of rollouts, and sets and awaits the policy's version."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -6,29 +6,36 @@ from functools import partial
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
+from tqasync._controller.scheduling.lease_timers import describe_expiry
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Session, WaitQueue
+from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
-from tqasync._controller.state.groups import GroupOwner
+from tqasync._controller.state.groups import GroupOwner, GroupRecord
+from tqasync._controller.timers import Timer
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formatting import bounded, show_error
-from tqasync.errors import ConfigError, Error, NotFound, Sealed
+from tqasync.errors import ConfigError, Error, LeaseLost, NotFound, Sealed, Timeout
 
 WaitKey = tuple[Partition, str, Hashable]
 
 
 @dataclass(slots=True, eq=False)
 class _OpenGroup:
-    """What a request holds while its group is open. Calling it drops the group."""
+    """What a request holds while its group is open. Calling it withdraws that request."""
 
+    session: Session
     partition: Partition
-    id: int
-    lease_ref: wire.LeaseRef | None
-    drop: Callable[["_OpenGroup"], None]
+    record: GroupRecord
+    owner: GroupOwner
+    withdraw: Callable[["_OpenGroup"], None]
+    timer: Timer | None = None
     error: str | None = "its producer went away before the group was complete"
 
     def __call__(self) -> None:
-        self.drop(self)
+        self.withdraw(self)
+
+    def __str__(self) -> str:
+        return f"group {self.record.key!r} of {self.partition}"
 
 
 @dataclass
@@ -40,6 +47,7 @@ class GroupHandler:
     _limiter: CapacityLimiter
     parked: WaitQueue[WaitKey] = field(default_factory=WaitQueue)
     _watchers: WaitQueue[str] = field(default_factory=WaitQueue)  # by partition
+    _open: dict[GroupRecord, _OpenGroup] = field(default_factory=dict)
 
     # Groups
 
@@ -58,11 +66,7 @@ class GroupHandler:
             overdue = self.parked.is_overdue(key)
             if not self._limiter.has_room(partition, header, adds_rows=True, overdue=overdue):
                 return None
-            owner = GroupOwner(session.id, request.id, lease_ref)
-            self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner))
-            group = next(reversed(partition.groups.running))
-            self.hold(session, partition, group, owner)
-            return wire.GroupAdmitted(request.id, group, partition.version)
+            return self._admit(session, partition, request)
 
         def why() -> str:
             if partition.admits_groups:
@@ -71,16 +75,61 @@ class GroupHandler:
 
         if lease_ref:
             self._schedulers.check(lease_ref)
-        give_back = partial(self._schedulers.release, lease_ref) if lease_ref else None
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
-            explain_wait = partial(session.with_hidden_cause, partition.name, why)
-            self.parked.park(key, session, request, attempt, explain_wait, cancelled=give_back)
+            self._park(key, session, request, attempt, why)
 
-    def hold(self, session: Session, partition: Partition, group: int, owner: GroupOwner) -> None:
+    def _park(
+        self,
+        key: WaitKey,
+        session: Session,
+        request: wire.OpenGroup,
+        attempt: Attempt,
+        why: Callable[[], str],
+    ) -> None:
+        """Have a group wait. For its prompt that is no failed delivery, and takes no lease time."""
+        explain_wait = partial(session.with_hidden_cause, request.partition, why)
+        if (prompt := request.consumes) is None:
+            self.parked.park(key, session, request, attempt, explain_wait)
+            return
+
+        def attempt_and_resume() -> wire.Reply | bool | None:
+            if reply := attempt():
+                resume()
+            return reply
+
+        self._schedulers.note_waiting(prompt, True)
+        resume = self._schedulers.pause_lease(prompt)
+        release = partial(self._schedulers.release, prompt)
+        self.parked.park(
+            key, session, request, attempt_and_resume, explain_wait,
+            give_up=resume, cancelled=release,
+        )  # fmt: skip
+
+    def _admit(
+        self, session: Session, partition: Partition, request: wire.OpenGroup
+    ) -> wire.GroupAdmitted:
+        owner = GroupOwner(session.id, request.id, request.consumes, request.deadline)
+        self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner))
+        record = next(reversed(partition.groups.running.values()))
+        self.hold(session, partition, record, owner)
+        self._start_timer(self._open[record])
+        if prompt := request.consumes:
+            self._schedulers.renew_lease(prompt)  # after the group's timer, which must fire first
+            note_begun = partial(self._schedulers.note_waiting, prompt, False)
+            if session.expiry:  # it may have died while it waited
+                session.on_reconnect.append(note_begun)
+            else:
+                note_begun()
+        return wire.GroupAdmitted(request.id, record.id, partition.version)
+
+    def hold(
+        self, session: Session, partition: Partition, record: GroupRecord, owner: GroupOwner
+    ) -> None:
         """Tie an open group to its session, so that it is dropped if the session ends."""
-        session.holds[owner.request] = _OpenGroup(partition, group, owner.lease_ref, self._drop)
+        group = _OpenGroup(session, partition, record, owner, self._withdraw)
+        session.holds[owner.request] = self._open[record] = group
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
@@ -91,29 +140,95 @@ class GroupHandler:
         try:
             if request.complete:
                 self._check_open(group.partition)
-                if group.lease_ref:
-                    self._schedulers.check(group.lease_ref)
-                    self._schedulers.consume(group.lease_ref)
-                del session.holds[request.open_id]
-                self._ledger.apply(facts.GroupClosed(group.partition.name, group.id, complete=True))
+                if prompt := group.owner.lease_ref:
+                    self._schedulers.check(prompt)
+                    self._schedulers.consume(prompt)
+                self._close(group, complete=True)
         except Error as error:
             group.error = show_error(error)
             raise
         finally:
-            session.release_hold(request.open_id)  # unless the group was completed
+            if group.record in self._open:
+                self._drop(group)
 
     def drop_key(self, session: Session, request: wire.DropGroup) -> None:
+        """Drop the group of a fixed size that has this key, and end the running ones."""
         partition = self._ledger.ensure(request.partition)
         self._ledger.apply(facts.GroupDropped(partition.name, request.key))
+        for record in [
+            each for each in partition.groups.running.values() if each.key == request.key
+        ]:
+            caller = wire.show_process(session.process)
+            text = f"{self._open[record]} was ended by drop_group, in process {caller}"
+            self.end(partition, record.id, LeaseLost(text))
+
+    def end_session(self, session: Session) -> None:
+        """Drop the groups of a session that has ended."""
+        for group in [each for each in session.holds.values() if isinstance(each, _OpenGroup)]:
+            self._drop(group)
+
+    def _withdraw(self, group: _OpenGroup) -> None:
+        """Drop a group whose producer stopped waiting before it had heard of the admission."""
+        if prompt := group.owner.lease_ref:
+            self._schedulers.note_waiting(prompt, True)
+        self._drop(group)
 
     def _drop(self, group: _OpenGroup) -> None:
         """Drop a group. Its prompt goes back, even one leased through another connection."""
+        self._close(group, complete=False)
+        if prompt := group.owner.lease_ref:
+            self._schedulers.release(prompt, group.error)
+
+    def _close(self, group: _OpenGroup, *, complete: bool) -> None:
+        del self._open[group.record]
+        group.session.holds.pop(group.owner.request, None)
+        group.session.clock.cancel(group.timer)
         if not self._ledger.is_deleted(group.partition):
-            self._ledger.apply(
-                facts.GroupClosed(group.partition.name, group.id, False, group.error)
-            )
-        if group.lease_ref:
-            self._schedulers.release(group.lease_ref, group.error)
+            name, error = group.partition.name, None if complete else group.error
+            self._ledger.apply(facts.GroupClosed(name, group.record.id, complete, error))
+
+    # Ending a group whose block still runs
+
+    def end(self, partition: Partition, group: int, error: Error, *, failed: bool = True) -> None:
+        """Drop a running group and take its prompt back. Its later puts and its exit raise `error`.
+
+        Unless it has `failed`, this does not count towards the prompt's `max_deliveries`.
+        """
+        self._end(self._open[partition.groups.running[group]], error, failed=failed)
+
+    def end_all(self, error: Error) -> None:
+        """End every running group, and count none as a failed delivery."""
+        for group in list(self._open.values()):
+            self._end(group, error, failed=False)
+
+    def _end(self, group: _OpenGroup, error: Error, *, failed: bool = True) -> None:
+        group.error = show_error(error)
+        self._close(group, complete=False)
+        group.session.send(wire.GroupEnded(group.owner.request, wire.ErrorInfo.of(error)))
+        if prompt := group.owner.lease_ref:
+            if not failed:
+                self._schedulers.note_waiting(prompt, True)
+            self._schedulers.take_back(prompt, error)
+
+    def start_timers(self) -> None:
+        """Start the time of every running group, after a restart."""
+        for group in self._open.values():
+            self._start_timer(group)
+
+    def _start_timer(self, group: _OpenGroup) -> None:
+        """Have a group end at its deadline, or at its prompt's `lease_timeout` if that is less."""
+        seconds, prompt, clock = group.owner.deadline, group.owner.lease_ref, group.session.clock
+        found = self._schedulers.member(prompt.task, prompt.stream) if prompt else None
+        error: Error
+        if found and (limit := found[1].params.lease_timeout) and (not seconds or limit < seconds):
+            seconds = limit
+            error = LeaseLost(f"{group} has lost its prompt: {describe_expiry(found[1])}")
+        elif seconds is not None:
+            error = Timeout(f"{group} was not complete within its deadline of {seconds:g} s")
+        else:
+            return
+        clock.cancel(group.timer)
+        group.timer = clock.at(clock.now + seconds, partial(self._end, group, error))
 
     # Versions
 

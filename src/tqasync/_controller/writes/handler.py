@@ -111,6 +111,9 @@ class WriteHandler:
             self._schedulers.check(header.consumes)
         ids = None if header.ids is None and header.keys is None else _targets(partition, header)
         adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
+        if header.origin_step is not None and self._ledger.fences and header.origin and header.ids:
+            what = "cannot be updated, and nothing was written"
+            self._schedulers.check_fence(header.origin, header.origin_step, header.ids, what)
         if header.ids is not None and not np.any(ids != facts.SKIP):
             # Its rows are gone, so it needs no room and fixes no field.
             return self._skip(session, request)

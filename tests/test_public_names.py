@@ -245,7 +245,7 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
     assert public(tqasync.Writer) == public(tqasync.sync.Writer) == {"put", "flush"}
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
-        *("groups", "versions", "probabilities", "totals", "drops"),
+        *("groups", "group_ids", "versions", "probabilities", "totals", "drops"),
         *("step", "micro_step", "last_in_step"),
     }
 

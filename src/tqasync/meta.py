@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from tqasync._schema import FieldKey
 from tqasync._wire import LeaseRef
 
-_PER_ROW = ("ids", "keys", "tags", "padding", "groups", "versions", "probabilities", "drops")
+_PER_ROW = (
+    "ids", "keys", "tags", "padding", "groups", "versions", "probabilities", "drops", "group_ids",
+)  # fmt: skip
 
 
 class Drop(Struct, frozen=True):
@@ -61,6 +63,9 @@ class BatchMeta(Struct, frozen=True):
 
     drops: tuple[Drop, ...] = ()
     """Why each row was dropped. Empty unless `find(dropped=True)` gave these rows."""
+
+    group_ids: tuple[int | None, ...] = ()
+    """A number for each row's group, which no other group of the partition has, or else None."""
 
     def __len__(self) -> int:
         return len(self.ids)

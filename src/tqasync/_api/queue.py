@@ -16,6 +16,7 @@ from tqasync._client.streaming.options import StreamOptions, fillers, takes_argu
 from tqasync._client.streaming.stream import Stream
 from tqasync._client.writes.arguments import (
     Tags,
+    Versions,
     build_request,
     checked_keys,
     declared_types,
@@ -145,7 +146,7 @@ class Queue:
         timeout: float | None = None,
         groups: Sequence[str | int] | None = None,
         group_size: int | None = None,
-        version: int | None = None,
+        version: Versions | None = None,
     ) -> BatchMeta:
         """Add rows, all or none, waiting for room if need be, and return their `BatchMeta`.
 
@@ -161,7 +162,8 @@ class Queue:
             timeout: Seconds to wait for room and for storage.
             groups: The key of each row's group.
             group_size: The number of rows at which such a group is complete.
-            version: That of the policy that made the rows, by default the partition's current one.
+            version: That of the policy that made the rows, or one for each; by default the
+                partition's current one.
 
         Raises:
             SchemaError: The data is no table, repeats a key, or does not fit the partition's

@@ -15,7 +15,7 @@ from typing import Any, Self
 from tqasync._async.portal import LoopThread, inherited_error
 from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.context import ClientContext, is_failure
-from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
+from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
 from tqasync._client.writes.outputs import forget_puts, note_put
 from tqasync._client.writes.sender import BufferSender
@@ -188,7 +188,7 @@ class Writer:
         tags: Tags | None = None,
         groups: Sequence[str | int] | None = None,
         group_size: int | None = None,
-        version: int | None = None,
+        version: Versions | None = None,
     ) -> None:
         """Copy rows into the buffer, waiting while that is full. They are committed all or none.
 
@@ -200,7 +200,8 @@ class Writer:
             tags: A dict of plain values for each row.
             groups: The key of each row's group.
             group_size: The number of rows at which such a group is complete.
-            version: That of the policy that made the rows, by default the partition's at this call.
+            version: That of the policy that made the rows, or one for each; by default the
+                partition's at this call.
 
         Raises:
             ConfigError: The call is outside the writer's `with` block.
@@ -300,7 +301,7 @@ class Writer:
         tags: Tags | None,
         groups: Sequence[str | int] | None,
         group_size: int | None,
-        version: int | None,
+        version: Versions | None,
     ) -> WriteRequest:
         request = put_request(self.partition, data, keys, tags, None, groups, group_size, version)
         request.timeout, request.cuda_streams = self._timeout, []  # the copies are on the CPU

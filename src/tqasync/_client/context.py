@@ -142,16 +142,18 @@ class ClientContext:
     ) -> BatchMeta:
         """Describe the rows of a reply as a `BatchMeta`."""
         ids = tuple(wire.unpack_ids(row_metadata.ids).tolist())
+        nones = (None,) * len(ids)
         return BatchMeta(
             partition=partition,
             ids=ids,
-            keys=tuple(row_metadata.keys) if row_metadata.keys else (None,) * len(ids),
+            keys=tuple(row_metadata.keys) if row_metadata.keys else nones,
             tags=decode_tags(row_metadata.tags, len(ids)),
             padding=others.pop("padding", None) or (False,) * len(ids),
             fields=field_keys(fields),
-            groups=tuple(row_metadata.groups) if row_metadata.groups else (None,) * len(ids),
+            groups=tuple(row_metadata.groups) if row_metadata.groups else nones,
             versions=tuple(row_metadata.versions) if row_metadata.versions else (0,) * len(ids),
             probabilities=tuple(row_metadata.probabilities) if row_metadata.probabilities else None,
+            group_ids=tuple(row_metadata.group_ids) if row_metadata.group_ids else nones,
             _queue=self.connection.origin,
             **others,
         )

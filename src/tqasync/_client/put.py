@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Self
+from typing import Any, Self
 
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext
-from tqasync._client.writes.arguments import Tags, WriteRequest, put_request
+from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.open_group import OpenGroup
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
@@ -46,15 +46,23 @@ def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written
     )
     if written.row_metadata:
         return client.build_meta(request.partition, written.row_metadata, form.fields)
+    nones: tuple[Any, ...] = (None,) * rows
+    if grouping is None:
+        groups = group_ids = nones
+    elif isinstance(grouping, int):
+        groups, group_ids = (request.group_key,) * rows, (grouping,) * rows
+    else:
+        groups, group_ids = tuple(grouping.keys), tuple(written.group_ids or nones)
     return BatchMeta(
         request.partition,
         (first,) if rows == 1 else tuple(range(first, first + rows)),
-        tuple(request.keys) if request.keys else (None,) * rows,
+        tuple(request.keys) if request.keys else nones,
         decode_tags(request.tags, rows),
         (False,) * rows,
         form.keys,
-        tuple(grouping.keys) if type(grouping) is wire.FixedGroups else (request.group_key,) * rows,
-        (written.version,) * rows,
+        groups,
+        tuple(request.version) if type(request.version) is list else (written.version,) * rows,
+        group_ids=group_ids,
         _queue=client.connection.origin,
     )
 
@@ -121,7 +129,7 @@ class Group:
         *,
         keys: Sequence[str] | None = None,
         tags: Tags | None = None,
-        version: int | None = None,
+        version: Versions | None = None,
         timeout: float | None = None,
     ) -> BatchMeta:
         """Add rows to the group, all or none, also if cancelled. It never waits for room.
@@ -130,7 +138,7 @@ class Group:
             data: The rows' fields, as for `Queue.put`.
             keys: A name for each row.
             tags: A dict for each row.
-            version: That of the policy that made the rows, by default the group's.
+            version: That of the policy that made the rows, or one for each; by default the group's.
             timeout: Seconds to wait for storage and for the controller.
 
         Returns:

@@ -64,8 +64,11 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
         raise limits.too_large("max_rows", f"a write has {rows} rows", "put fewer at a time")
     if rows < 0 or header.nbytes < 0:
         raise malformed(f"a write has {rows} rows and {header.nbytes} bytes")
-    if header.version is not None:
-        check_number("a version", header.version)
+    if (version := header.version) is not None:
+        if isinstance(version, int):
+            check_number("a version", version)
+        elif len(version) != rows or not all(0 <= each < 2**63 for each in version):
+            raise malformed("a write needs one version, or one for each row")
     if header.batch_id:
         check_number("a batch's number", header.batch_id.number)
     schema = partition.schema if partition else _NO_SCHEMA

@@ -137,6 +137,7 @@ class RowMetadata(WireStruct, frozen=True):
     groups: list[GroupKey | None] | None = None
     versions: list[int] | None = None
     probabilities: list[float] | None = None
+    group_ids: list[int | None] | None = None
 
     @classmethod
     def joined(cls, parts: list[Self], start: int, stop: int) -> Self:
@@ -145,7 +146,7 @@ class RowMetadata(WireStruct, frozen=True):
             return parts[0].between(start, stop)
         ids, *columns = zip(*map(astuple, parts), strict=True)
         joined: list[Any] = []
-        for column, default in zip(columns, (None, None, None, 0, None), strict=True):
+        for column, default in zip(columns, (None, None, None, 0, None, None), strict=True):
             blank = [default] * (stop - start)
             pieces = (part[start:stop] if part else blank for part in column)
             joined.append(list(chain.from_iterable(pieces)) if any(column) else None)

@@ -41,7 +41,7 @@ class WriteHeader(WireStruct, frozen=True):
     keys: list[str] | None = None
     consumes: LeaseRef | None = None
     grouping: Grouping | None = None
-    version: int | None = None  # None: the partition's
+    version: int | list[int] | None = None  # of all rows, or of each. None: the partition's
     batch_id: BatchId | None = None
     origin: TaskKey | None = None  # the task that streamed the rows of an update
     inferred: dict[str, Inference] = {}  # of its fields, as they will be after it
@@ -129,7 +129,8 @@ class Written(Reply, tag="Written", frozen=True):
     first: int
     row_metadata: RowMetadata | None = None
     schema: Schema | None = None
-    version: int = 0
+    version: int = 0  # unless the write gave one for each row
+    group_ids: list[int | None] | None = None  # of new rows in `FixedGroups`
 
 
 WriteReply: TypeAlias = Written | Described

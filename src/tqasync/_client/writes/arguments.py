@@ -18,6 +18,8 @@ from tqasync._schema import Declaration, FieldKey, field_name
 from tqasync.errors import ConfigError, SchemaError
 
 Tags: TypeAlias = Sequence[Mapping[str, Any] | None]
+Versions: TypeAlias = int | Sequence[int]
+"""The policy version of all rows of a put, or of each."""
 
 
 class WriteRequest(Struct):
@@ -33,7 +35,7 @@ class WriteRequest(Struct):
     timeout: float | None = None
     grouping: wire.Grouping | None = None
     group_key: wire.GroupKey | None = None  # of the entered `Group` that puts the rows
-    version: int | None = None
+    version: int | list[int] | None = None
     batch_id: wire.BatchId | None = None
     nbytes: int = 0  # known once it is encoded
     origin: wire.TaskKey | None = None  # the task whose stream yielded the updated rows
@@ -107,7 +109,7 @@ def put_request(
     timeout: float | None,
     groups: Sequence[str | int] | None,
     group_size: int | None,
-    version: int | None,
+    version: Versions | None,
     encoder_of: Callable[[str], Encoder] | None = None,
 ) -> WriteRequest:
     """Check the arguments of a put, and build its write. `encoder_of` gives a partition's."""
@@ -120,8 +122,26 @@ def put_request(
         if (given := len(grouping.keys)) != (rows := request.rows):
             raise SchemaError(f"groups needs a key for each of {rows} rows, but has {given}")
     if version is not None:
-        request.version = checks.integer("version", version, least=0)
+        request.version = _checked_versions(version, request.rows)
     return request
+
+
+def _checked_versions(version: Any, rows: int) -> int | list[int]:
+    """Check the version of a put's rows, or that of each. Equal ones come back as one."""
+    if type(version) is not int and hasattr(version, "tolist"):
+        version = version.tolist()
+    if (
+        type(version) is int
+        or not isinstance(version, Sequence)
+        or isinstance(version, str | bytes)
+    ):
+        return checks.integer("version", version, least=0)
+    versions = [checks.integer("a version", each, least=0) for each in version]
+    if len(versions) != rows:
+        raise SchemaError(
+            f"version needs one entry for each of {rows} rows, but has {len(versions)}"
+        )
+    return versions[0] if len(set(versions)) == 1 else versions
 
 
 def build_request(

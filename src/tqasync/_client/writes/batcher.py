@@ -49,7 +49,8 @@ def may_batch(put: WriteRequest, encoded: Encoded) -> bool:
 def options_of(put: WriteRequest) -> Hashable:
     """What the puts of one batch have in common, beside their form."""
     group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
-    return put.version, put.version_is_default, put.timeout, group_size, not put.keys
+    version = "each" if isinstance(put.version, list) else put.version
+    return version, put.version_is_default, put.timeout, group_size, not put.keys
 
 
 def merge_encoded(payloads: list[Encoded]) -> Encoded:
@@ -94,6 +95,9 @@ class PutBatch:
         merged = replace(puts[0], columns={}, rows=self.rows, keys=keys, waits=False)
         if any(put.tags for put in puts):
             merged.tags = [tags for put in puts for tags in put.tags or [None] * put.rows]
+        if isinstance(merged.version, list):
+            versions = [put.version for put in puts if isinstance(put.version, list)]
+            merged.version = list(chain.from_iterable(versions))
         if isinstance(merged.grouping, FixedGroups):
             groupings = [put.grouping for put in puts if isinstance(put.grouping, FixedGroups)]
             groups = [key for grouping in groupings for key in grouping.keys]
@@ -128,7 +132,8 @@ class _AwaitedBatch(PutBatch):
             stop = start + rows
             if isinstance(reply, Written):
                 own = metadata.between(start, stop) if metadata else None
-                part: Written | bool = Written(0, reply.first + start, own, None, reply.version)
+                first, ids = reply.first + start, reply.group_ids and reply.group_ids[start:stop]
+                part: Written | bool = Written(0, first, own, None, reply.version, ids)
             else:
                 part = len(self.puts) > 1
             if not outcome.done():

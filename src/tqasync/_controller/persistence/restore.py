@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
@@ -158,6 +158,9 @@ def _load_task(table: Table, saved: snapshot.SavedTask, groups: GroupsById) -> T
 def _load_step(saved: snapshot.SavedStep, groups: GroupsById) -> Step:
     values = asdict(saved)
     values["groups"] = saved.groups and _groups_by_id(saved.groups, groups)
+    if saved.groups:  # the first release stored no `group_ids`
+        group_ids = [id or None for id in saved.groups]
+        values["row_metadata"] = replace(saved.row_metadata, group_ids=group_ids)
     del values["open"]
     step = Step(**values)
     step.open[:] = saved.open

@@ -255,6 +255,7 @@ def _check_step(
     _check_lengths("steps' rows", count, row_metadata.keys, row_metadata.tags)
     _check_lengths("steps' rows", count, row_metadata.groups, row_metadata.versions)
     _check_lengths("steps' rows", count, row_metadata.probabilities, step.groups)
+    _check_lengths("steps' rows", count, row_metadata.group_ids)
     _check_tags(row_metadata.tags)
     for mask in (step.open, step.open if step.kept is None else step.kept):
         _require("the steps' rows", mask.shape == (count,))

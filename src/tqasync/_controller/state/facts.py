@@ -81,7 +81,7 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     keys: list[str] | None
     tags: list[bytes | None] | None
     grouping: wire.Grouping | None = None
-    version: int | None = None
+    version: int | list[int] | None = None  # of all rows, or of each
     inferred: dict[str, Inference] = field(default_factory=dict)
     absent: Mask | None = None
     """The cells that are only defaults, and replace no value that their row has."""

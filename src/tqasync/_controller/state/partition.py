@@ -211,6 +211,7 @@ class Partition:
             table.values("tags", slots),
             groups and [group and group.key for group in groups],
             table.values("version", slots),
+            group_ids=groups and [group and group.id for group in groups],
         )
 
     def copies_of(self, ids: Ids) -> list[RowCopy]:
@@ -321,12 +322,12 @@ class Partition:
         if fact.grouping:
             groups = self._groups_of(fact.grouping, rows)
             table.set_appended("group", rows, groups)
-            late = []
+            late, versions = [], version if isinstance(version, list) else [version] * rows
             for id, group in enumerate(groups, first_id):
                 if group is None:
                     late.append(id)
                 else:
-                    self.groups.add_row(group, id, version)
+                    self.groups.add_row(group, id, versions[id - first_id])
             self.regroup(filter(None, groups))
             self._discard(late)
             if late and isinstance(fact.grouping, wire.FixedGroups):
@@ -541,7 +542,7 @@ def _archived_column(task: str) -> str:
 
 
 def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
-    grouping = fact.grouping
+    grouping, version = fact.grouping, fact.version
     if isinstance(grouping, wire.FixedGroups):
         grouping = wire.FixedGroups([grouping.keys[row] for row in rows], grouping.size)
     return replace(
@@ -551,6 +552,7 @@ def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:
         keys=fact.keys and [fact.keys[row] for row in rows],
         tags=fact.tags and [fact.tags[row] for row in rows],
         grouping=grouping,
+        version=[version[row] for row in rows] if isinstance(version, list) else version,
         absent=None if fact.absent is None else fact.absent[rows],
     )
 

@@ -149,7 +149,7 @@ class WriteHandler:
         """Apply a write, consume its input rows, and build the reply."""
         header, first = write.header, self._ledger.next_row
         version = header.version
-        if header.version_is_default and version is not None:  # a deletion may have reset it
+        if header.version_is_default and isinstance(version, int):  # a deletion may have reset it
             version = min(version, partition.version)
         if write.tags:
             self._schedulers.check_tags(partition.name, write.tags)
@@ -167,15 +167,18 @@ class WriteHandler:
         if header.batch_id:
             added = self._ledger.next_row - first
             self._feeds.record_commit(partition, header.batch_id, added, header.fields)
-        row_metadata = None
+        row_metadata = group_ids = None
         if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
             row_metadata = partition.row_metadata(partition.table.slots_of(given))
+        elif type(header.grouping) is wire.FixedGroups:
+            groups = map(partition.groups.sized.get, header.grouping.keys)
+            group_ids = [group.id if group else None for group in groups]
         if header.consumes:
             self._schedulers.consume(header.consumes)
         schema = partition.schema if partition.schema.revision != header.revision else None
-        version = partition.version if version is None else version
-        return wire.Written(write.id, first, row_metadata, schema, version)
+        version = version if type(version) is int else partition.version
+        return wire.Written(write.id, first, row_metadata, schema, version, group_ids)
 
     def _check_merged_tags(self, partition: Partition, ids: Ids, tags: list[bytes | None]) -> None:
         """Refuse an update that is within the limit on tags, but would take a row beyond it."""

@@ -126,6 +126,7 @@ class Client:
         self.session = session
         self.streams = {}
         self.notices = []
+        self.ended_groups = {}
         self._pending = {}
         self._is_cut = False
 
@@ -161,6 +162,8 @@ class Client:
             self._pending.pop(message.id)[1](message)
         elif isinstance(message, wire.Notice):
             self.notices.append(message.text)
+        elif isinstance(message, wire.GroupEnded):
+            self.ended_groups[message.open_id] = message.failure.error()
         else:
             self.streams[message.stream].receive(message)
 
@@ -313,6 +316,8 @@ class Stream:
         if isinstance(message, wire.Evict):
             self.error = message.failure.error()
             self.forget()
+        elif isinstance(message, wire.Revoke) and self.params.lease_timeout:
+            assert self.offers.pop(message.step, None) or self.leases.pop(message.step)
         elif isinstance(message, wire.Revoke):
             assert all(message.step != each.step for each in self.consent + self.unreported)
             del self.offers[message.step]
@@ -370,7 +375,7 @@ def snapshot(ledger):
                 record.begun,
                 record.ended,
                 record.consented,
-                {id: lease.pending for id, lease in record.leases.items()},
+                {id: (lease.pending, lease.waiting) for id, lease in record.leases.items()},
             )
             for stream, record in task.member_records.items()
         }
@@ -405,4 +410,5 @@ def snapshot(ledger):
     partitions = {
         name: partition_values(partition) for name, partition in ledger.partitions.items()
     }
-    return partitions, ledger.blobs.names, ledger.usage.held, ledger.next_row, ledger.next_step
+    counters = ledger.usage.held, ledger.next_row, ledger.next_step
+    return partitions, ledger.blobs.names, counters, encode(dict(ledger.fences))

@@ -234,7 +234,7 @@ class Offer(Message, tag="Offer", frozen=True):
 
 
 class Revoke(Message, tag="Revoke", frozen=True):
-    """An offered step was taken back."""
+    """An offered step was taken back, or one whose lease has timed out."""
 
     stream: str
     step: int

@@ -246,7 +246,12 @@ class Consumer:
         self._begun = reply
         is_read = reply.step in self._prefetcher and not self._prefetcher.pending(reply.step)
         if not (is_read or await self._await_read(reply)):
-            return False
+            if self._left:
+                return False
+            # Its lease timed out before it was yielded, as in a frozen process: ask for another.
+            self._begun = None
+            self._steps = self._begun_steps = self._begun_steps + 1
+            return True
         self._begun = None
         offer, index, batches = self._prefetcher.take(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
@@ -263,7 +268,7 @@ class Consumer:
         return True
 
     async def _await_read(self, begun: wire.Begin) -> bool:
-        """Wait until a begun step has been read. False if another task has closed the stream."""
+        """Wait until a begun step has been read. False if it was revoked, or the stream closed."""
         options, prefetcher = self._options, self._prefetcher
         what = f"step {begun.number} of task {options.task!r}"
         while begun.step in prefetcher and (reading := prefetcher.pending(begun.step)):

@@ -42,7 +42,6 @@ class OpenGroup:
         open_groups[id] = self._end
         try:
             self.admitted = await self._opening.result()
-            self.raise_if_ended()
         except BaseException:
             del open_groups[id]
             with self.deferred_acks:  # which passes the error on to a stream that waits to ack
@@ -51,6 +50,8 @@ class OpenGroup:
         if self._deadline is not None and (task := asyncio.current_task()):
             self._task, self._earlier_cancellations = task, task.cancelling()
             self._due = self._connection.loop.time() + self._deadline
+            if self._error:  # which came with the admission, as to a process that was frozen
+                self._cancel_when_due(task)
 
     def raise_if_ended(self, cause: BaseException | None = None) -> None:
         if self._error:
@@ -100,9 +101,14 @@ class OpenGroup:
         self._changed.set()
         self.deferred_acks.close()
         if self._task and isinstance(error, Timeout):
-            self._cancel(self._task)
+            self._cancel(self._task)  # before a put in one of its child tasks can fail
         elif self._task:
-            self._timer = self._connection.loop.call_at(self._due, self._cancel, self._task)
+            self._cancel_when_due(self._task)
+
+    def _cancel_when_due(self, task: asyncio.Task[object]) -> None:
+        loop = self._connection.loop
+        when = loop.time() if isinstance(self._error, Timeout) else self._due
+        self._timer = loop.call_at(when, self._cancel, task)
 
     def _cancel(self, task: asyncio.Task[object]) -> None:
         self._has_cancelled = task.cancel()

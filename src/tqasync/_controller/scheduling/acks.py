@@ -88,16 +88,12 @@ class AckHandler:
         """
         if (lease := member.leases.get(step)) and (chosen := lease.pending.intersection(positions)):
             if member.cohort.size:
-                self.fence(lease, self._membership.with_their_groups(lease.step, chosen), cause)
+                rows = self._membership.with_their_groups(lease.step, chosen)
+                self._membership.fence(lease, rows, str(cause))
             self.release(member, step, chosen, show_error(cause))
             if member.attached and self._membership.rowwise:
                 member.may_be_frozen = True
                 member.recall()
-
-    def fence(self, lease: Lease, positions: set[int], cause: Error) -> None:
-        """Have later acks and updates of these rows under this lease raise `LeaseLost`."""
-        ids = lease.step.ids[sorted(positions.difference(lease.step.padding))]
-        self._ledger.apply(facts.LeaseFenced(self._task.key, lease.step.id, ids, str(cause)))
 
     def note_waiting(self, member: Member, lease_ref: wire.LeaseRef, waiting: bool) -> None:
         """Note whether these rows have only waited for admission, if failed deliveries count."""

@@ -187,11 +187,17 @@ def describe_admission(partition: Partition) -> str:
     """Why a partition admits no group."""
     groups = partition.groups
     running = len(groups.waiting.intersection(groups.running.values()))
-    return (
+    counts = (
         f"{partition} admits no group, since all {partition.admission_slots} places are taken at "
         f"version {partition.version}: {running} running, {len(groups.waiting) - running} waiting "
         f"for a step, and {len(groups.started)} in started steps, which set_version frees"
     )
+    oldest = next((group for group in groups.running.values() if group in groups.waiting), None)
+    if oldest is None or oldest.owner is None:
+        return counts
+    if deadline := oldest.owner.deadline:
+        return f"{counts}; the oldest that runs, {oldest.key!r}, has a deadline of {deadline:g} s"
+    return f"{counts}; the oldest that runs, {oldest.key!r}, has no deadline: drop_group ends it"
 
 
 def stranded(partition: Partition, task: Task) -> NotFound | None:

@@ -11,6 +11,7 @@
 from collections import Counter
 from functools import partial
 
+from tqasync import _wire as wire
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.membership import Member, Membership
 from tqasync._controller.sessions import Action
@@ -59,17 +60,16 @@ class LeaseTimers:
         cause = LeaseLost(describe_expiry(member))
         if member.params.manual:
             self._acks.take_back(member, step, member.leases[step].pending, cause)
+            member.session.send(wire.Revoke(member.stream, step))  # if it has yet to yield it
         elif member.asking:
             self.renew(member, step)
         elif member.leases:
-            for lease in member.leases.values():
-                self._acks.fence(lease, lease.pending, cause)
             task = self._membership.task
             error = LeaseLost(
                 f"this stream of {task} in partition {task.key[0]!r} has lost its step: {cause}; "
                 "open a new stream, with a longer lease_timeout if its steps take so long"
             )
-            self._membership.time_out(member, error)
+            self._membership.time_out(member, error, str(cause))
 
 
 def describe_expiry(member: Member) -> str:

@@ -19,6 +19,7 @@ A member is one consumer. A cohort is the members that go through one sequence o
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from itertools import compress, dropwhile, repeat
 from math import inf
@@ -383,10 +384,13 @@ class Membership:
                 parked.fail(error)
             self.detach(member)
 
-    def time_out(self, member: Member, error: Error) -> None:
+    def time_out(self, member: Member, error: Error, cause: str) -> None:
         """Evict a competitor that has held a step for too long, and give its rows to the others."""
         why = "held a step past its lease_timeout"
         self.departure = member.session.departure(why)
+        for lease in member.leases.values():
+            self.fence(lease, lease.pending, cause)
+            lease.prompts = frozenset()  # so that `_break` gives them no other cause
         self.evict([member], error)
         self._break(member, why, show_error(error))
 
@@ -436,6 +440,13 @@ class Membership:
             )
             self.evict(cohort.members, lost.refused or error)
         for lease in lost.leases.values():
+            # Their groups may run on elsewhere. A step that stays must not be fenced off.
+            if (
+                (prompts := lease.prompts & lease.pending)
+                and self.rowwise
+                and cohort not in self.held
+            ):
+                self.fence(lease, prompts, "their stream has closed")
             self.count_failure(lease.step, lease.pending - lease.waiting, cause or f"{lost} {why}")
         self.reset_cohort(cohort)
 
@@ -570,6 +581,11 @@ class Membership:
         if not self.task.grouped:
             return positions
         return step.rows_of(step.groups_at(positions.difference(step.padding)))
+
+    def fence(self, lease: Lease, positions: AbstractSet[int], cause: str) -> None:
+        """Have later acks and updates of these rows under this lease raise `LeaseLost`."""
+        ids = lease.step.ids[sorted(set(positions).difference(lease.step.padding))]
+        self._ledger.apply(facts.LeaseFenced(self.task.key, lease.step.id, ids, cause))
 
     def count_failure(self, step: Step, positions: set[int], error: str | None = None) -> None:
         """Count a failed delivery, and drop the rows that have reached `max_deliveries`."""

@@ -354,6 +354,11 @@ class Schedulers:
         if found := self._holder(lease_ref):
             found[0].acks.note_waiting(found[1], lease_ref, waiting)
 
+    def note_prompt(self, lease_ref: wire.LeaseRef) -> None:
+        """Note that an admitted group consumes these rows."""
+        if (found := self._holder(lease_ref)) and (lease := found[1].leases.get(lease_ref.step)):
+            lease.prompts = lease.prompts.union(lease_ref.positions)
+
     def renew_lease(self, lease_ref: wire.LeaseRef) -> None:
         """Start a lease's `lease_timeout` again."""
         if found := self._holder(lease_ref):

@@ -338,6 +338,9 @@ class Lease:
     waiting: frozenset[int] = frozenset()
     """The positions whose group was never admitted. If they come back, no delivery has failed."""
 
+    prompts: frozenset[int] = frozenset()
+    """The positions that an admitted group consumes. A restart derives them from the groups."""
+
     def covers(self, positions: tuple[int, ...]) -> bool:
         """Whether these rows are still the member's. A replica may have released them."""
         rows = set(positions).difference(self.step.padding)

@@ -130,6 +130,8 @@ class GroupHandler:
         """Tie an open group to its session, so that it is dropped if the session ends."""
         group = _OpenGroup(session, partition, record, owner, self._withdraw)
         session.holds[owner.request] = self._open[record] = group
+        if owner.lease_ref:
+            self._schedulers.note_prompt(owner.lease_ref)
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""

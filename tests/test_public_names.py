@@ -165,8 +165,8 @@ MODULES = {
         "Ids Locality PlaceOrder Read Request Rows Sampler SamplerFactory Selection Site Span "
         "Storage StorageFactory SupportsCheckTags SupportsChecks SupportsExplainWait "
         "SupportsFeedWindow SupportsGetNow SupportsLocalUnits SupportsLocality SupportsNeedsTags "
-        "SupportsPutNow SupportsPutUndo SupportsRewind SupportsSharedBlobs SupportsShed "
-        "SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
+        "SupportsPutNow SupportsPutUndo SupportsRateLimit SupportsRewind SupportsSharedBlobs "
+        "SupportsShed SupportsStateDict SupportsUnitRefresh SupportsViews SupportsWholeGroups View"
     ),
     "sources": "IndexedSource Split arrow csv gpt json jsonl megatron parquet text",
     "status": (

@@ -363,6 +363,24 @@ class SupportsShed(Protocol):
 
 
 @runtime_checkable
+class SupportsRateLimit(Protocol):
+    """A sampler that makes new rows wait while its task is too far behind them."""
+
+    @property
+    def limits_rate(self) -> bool:
+        """Whether it may ever hold back puts. This is read once, when the sampler is made.
+
+        If true, `Request.sealed` is set only once a consumer has no other step to take.
+        """
+
+    def holds_back_puts(self, size: int, /) -> str | None:
+        """Why new rows must wait, as a clause that starts with "it", or None if they need not.
+
+        Give a reason only if `select` would give a step of `size`, or else both sides wait.
+        """
+
+
+@runtime_checkable
 class SupportsStateDict(Protocol):
     """A sampler that continues in the same order after a restart or from a checkpoint."""
 

@@ -10,8 +10,12 @@ from tqasync.testing import SamplerSuite, StaticRows
 
 class TestPriority(SamplerSuite):
     @pytest.fixture(
-        params=[{}, {"max_times_sampled": 2, "min_size": 10, "max_size": 20, "alpha": 0.5}],
-        ids=["for ever", "bounded"],
+        params=[
+            {},
+            {"max_times_sampled": 2, "min_size": 10, "max_size": 20, "alpha": 0.5},
+            {"samples_per_insert": 1.5},
+        ],
+        ids=["for ever", "bounded", "rate-limited"],
     )
     def factory(self, request):
         return partial(Priority, **request.param)

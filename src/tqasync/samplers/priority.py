@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from tqasync import _checks as checks
+from tqasync._formatting import show_count, show_value
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids, Request, Rows, Selection
 from tqasync.samplers._structures import SumTree
 
 _MAX_WEIGHT = 1e290  # no sum of weights below this overflows
 _MIN_WEIGHT = 1e-305  # a priority above 0 never underflows to a weight of 0
+_ROUNDING = 1e-6  # of a draw, so that ten rows at 0.1 allow one
+_SLACK = 2  # steps that are owed before puts wait, so that both sides can work at once
 
 
 @dataclass(slots=True)
@@ -32,6 +35,10 @@ class Priority:
 
     A row retires with its last allowed draw. A row of priority 0 is not drawn while any other is
     left, or may still come.
+
+    With `samples_per_insert`, each new row adds that many to the draws that are *owed*. No more are
+    made, and puts wait while too many are. They wait only if a step can be drawn, and a put of any
+    size then passes whole, so the two sides never wait for each other.
     """
 
     def __init__(
@@ -42,6 +49,7 @@ class Priority:
         min_size: int = 1,
         max_size: int | None = None,
         max_times_sampled: int | None = None,
+        samples_per_insert: float | None = None,
     ) -> None:
         self._tag = checks.name("tag", tag)
         if not isinstance(alpha, int | float) or not 0 <= alpha < math.inf:
@@ -51,6 +59,9 @@ class Priority:
         self._min_size = checks.integer("min_size", min_size)
         self._max_size = checks.integer_or_none("max_size", max_size, least=self._min_size)
         self._max_draws = checks.integer_or_none("max_times_sampled", max_times_sampled) or 2**62
+        self._ratio = _checked_ratio(samples_per_insert, self._max_draws)
+        self.limits_rate = samples_per_insert is not None
+        self._owed = 0.0  # draws, under a rate limit
         self.needs_tags = (self._tag,)
         self._rng: np.random.Generator | None = None
         self._tree = SumTree()
@@ -64,9 +75,18 @@ class Priority:
             self._weight(tags)
 
     def explain_wait(self, ready: int, size: int) -> str | None:
-        if len(self._entries) >= self._min_size or self._min_size == 1:
+        if len(self._entries) < self._min_size and self._min_size > 1:
+            return f"it draws nothing until it has min_size={self._min_size:,} rows"
+        if self._allowed(size) == size:
             return None
-        return f"it draws nothing until it has min_size={self._min_size:,} rows"
+        rows = show_count(math.ceil((size - self._owed - _ROUNDING) / self._ratio), "more row")
+        return f"it has samples_per_insert={self._ratio:g}, so its next step needs {rows} to be put"
+
+    def holds_back_puts(self, size: int) -> str | None:
+        can_draw = len(self._entries) >= self._min_size and self._available >= size
+        if not can_draw or self._owed < self._ratio * self._min_size + _SLACK * size:
+            return None
+        return f"it is {self._owed:,.0f} draws behind samples_per_insert={self._ratio:g}"
 
     def add(self, rows: Rows) -> None:
         """Add rows. A returned row gets back one draw, which was never acked."""
@@ -76,6 +96,8 @@ class Priority:
             draws = 1 if rows.returned else self._max_draws
             entry.draws_left += draws
             self._available += draws if entry.weight else 0
+        if self.limits_rate:
+            self._owed += len(ids) * (1 if rows.returned else self._ratio)
         self.retag(rows)
 
     def retag(self, rows: Rows) -> None:
@@ -89,6 +111,8 @@ class Priority:
 
     def remove(self, ids: Ids) -> None:
         self._retire([self._entries[id] for id in ids.tolist()])
+        if not self._entries:  # later rows must not make up for these
+            self._owed = 0.0
 
     def shed(self) -> dict[str, list[int]] | None:
         """Evict the oldest rows beyond `max_size`."""
@@ -102,21 +126,28 @@ class Priority:
     def select(self, request: Request) -> Selection | None:
         if self._rng is None:
             self._rng = np.random.default_rng([self._seed, request.epoch])
-        dropped = self.shed() or {}
+        dropped, size = self.shed() or {}, self._allowed(request.size)
+        if request.sealed and not size:
+            dropped = {"evicted": [*dropped.get("evicted", ()), *self._entries]}
+            self._retire(list(self._entries.values()))
 
         ids: list[int] = []
         kept: list[bool] = []
         probabilities: list[float] = []
-        enough = len(self._entries) >= self._min_size and request.is_met_by(self._available)
-        while (enough or request.sealed) and self._entries and len(ids) < request.size:
+        enough = len(self._entries) >= self._min_size and request.is_met_by(
+            min(self._available, size)
+        )
+        while (enough or request.sealed) and self._entries and len(ids) < size:
             if not self._available:
                 if not request.sealed:
                     break
                 self._set_weights(list(self._entries.values()), [1.0] * len(self._entries))
-            for entry, probability, stays in self._draw(request.size - len(ids), self._rng):
+            for entry, probability, stays in self._draw(size - len(ids), self._rng):
                 ids.append(entry.id)
                 kept.append(stays)
                 probabilities.append(probability)
+        if ids and self.limits_rate:
+            self._pay(len(ids), request.size)
         return Selection(ids, kept=kept, probabilities=probabilities, dropped=dropped)
 
     def state_dict(self) -> dict[str, Any]:
@@ -126,6 +157,7 @@ class Priority:
             "weights": np.array([entry.weight for entry in entries]),
             "vacant": self._vacant,
             "leaves": self._tree.leaves,
+            "owed": self._owed,
             "rng": self._rng and json.dumps(self._rng.bit_generator.state),  # has 128-bit integers
         }
 
@@ -135,12 +167,14 @@ class Priority:
         self._vacant = list(state["vacant"])
         empty = [_Entry(-1, slot, 0) for slot in self._vacant]
         self._slots = sorted([*entries, *empty], key=lambda entry: entry.slot)
+        self._owed = float(state.get("owed", 0.0))
         weights, leaves = state["weights"].tolist(), state["leaves"]
         if (
             [entry.slot for entry in self._slots] != list(range(len(self._slots)))
             or len(self._entries) != len(entries)
             or not all(entry.draws_left > 0 for entry in entries)
             or not all(0 <= weight <= _MAX_WEIGHT for weight in weights)
+            or not -1 < self._owed < math.inf
             or not 0 < leaves <= 4 * len(self._slots) + 1024
         ):
             raise ValueError("its parts do not fit together")  # a draw might never end
@@ -149,6 +183,22 @@ class Priority:
         if state["rng"]:
             self._rng = np.random.default_rng()
             self._rng.bit_generator.state = json.loads(state["rng"])
+
+    def _allowed(self, size: int) -> int:
+        """How many draws of a step of this size the rate limit allows."""
+        return min(size, int(self._owed + _ROUNDING)) if self.limits_rate else size
+
+    def _pay(self, draws: int, size: int) -> None:
+        """Count draws as made. No more stay owed than for a full buffer.
+
+        More have come only if nothing held puts back, as before a learner attached. It would
+        otherwise draw the few rows that are left for all that were evicted.
+        """
+        if self._max_size:
+            self._owed = min(
+                self._owed, self._ratio * (self._max_size + self._min_size) + _SLACK * size
+            )
+        self._owed -= draws
 
     def _draw(self, count: int, rng: np.random.Generator) -> list[tuple[_Entry, float, bool]]:
         """Make up to `count` draws, each as its entry, its probability and whether the row stays.
@@ -201,3 +251,18 @@ class Priority:
         for entry in entries:
             del self._entries[entry.id]
             self._vacant.append(entry.slot)
+
+
+def _checked_ratio(ratio: float | None, max_draws: int) -> float:
+    """`samples_per_insert` as a float, or 0 for None."""
+    if ratio is None:
+        return 0.0
+    if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 1e-9 <= ratio <= 1e9:
+        raise ConfigError(
+            f"samples_per_insert must be a number from 1e-9 to 1e9, not {show_value(ratio)}"
+        )
+    if ratio > max_draws:
+        raise ConfigError(
+            f"samples_per_insert must be at most max_times_sampled={max_draws}, not {ratio!r}"
+        )
+    return float(ratio)

@@ -300,7 +300,7 @@ class SamplerSuite:
         assert harness.selected
 
     def test_questions_change_no_step(self, factory: SamplerFactory) -> None:
-        """`check_tags`, `explain_wait` and `state_dict` are not called again after a restart."""
+        """The calls that only ask, such as `explain_wait`, are not made again after a restart."""
         undisturbed, asked = harnesses = _Harness(self, factory), _Harness(self, factory)
         for harness in harnesses:
             harness.add(harness.row_ids(0, steps=3))
@@ -311,6 +311,8 @@ class SamplerSuite:
         if supports(asked.sampler, protocols.SupportsExplainWait):
             reason = asked.sampler.explain_wait(len(asked.held), self.step_size)
             assert isinstance(reason, str | None), "`explain_wait` must give a str or None"
+        if supports(asked.sampler, protocols.SupportsRateLimit):
+            asked.sampler.holds_back_puts(self.step_size)
         for harness in harnesses:
             harness.drain()
         assert asked.selected == undisturbed.selected

@@ -30,11 +30,13 @@ from tqasync._controller.monitoring.waits import (
     BOOKKEEPING,
     NEW_ROWS,
     OTHER_CONSUMERS,
+    RATE_LIMIT,
     show_tag,
 )
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger
+from tqasync._controller.state.task import SETTLED
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._formatting import show_count, show_window
 from tqasync._schema import dotted, show_field
@@ -135,6 +137,8 @@ class BottleneckFinder:
         """Find why a partition's producers are blocked."""
         status, partition = self._partitions[name], self._ledger.partitions[name]
         long = is_long(status.blocked_share, status.window)
+        if task := partition.held_back_by:
+            return [] if known[name] else [_slow_task(name, task[1], partition.rate_limits[task])]
         bounded = bool(partition.admission_slots)
         lacks_room = partition.admits_groups or name in self._limiter.waiting
         paced = bounded and not (lacks_room and status.blocked_puts)
@@ -189,6 +193,13 @@ class BottleneckFinder:
                 if departure := self._histories[name].departure(task):
                     reason += f"; its last, {departure.describe(self._now)}"
                 yield _blocked("no_consumer", name, reason, task)
+        for scheduler in (
+            self._histories[name].schedulers if partition.schema.declared.tasks else ()
+        ):
+            buffer = scheduler.replay_buffer
+            is_cause = buffer.keeps_rows and not scheduler.task.count(SETTLED)
+            if is_cause and scheduler.members and not paced:
+                yield _blocked("full", name, "; ".join(buffer.describe()), scheduler.task.key[1])
 
     def _busiest(self, name: str) -> str | None:
         """Of the tasks that hardly wait, the one with the most rows before it."""
@@ -351,7 +362,7 @@ def _blocked(kind: Kind, partition: str, reason: str, task: str | None = None) -
 def _blocked_waits(name: str, status: PartitionStatus) -> str:
     """Say for how long a partition's producers waited, and for what unless it was plain room."""
     who = f"the producers of {name!r}"
-    if ADMISSION in status.blocked_for or BOOKKEEPING in status.blocked_for:
+    if not status.blocked_for.keys().isdisjoint([ADMISSION, BOOKKEEPING, RATE_LIMIT]):
         return _waits(who, status.blocked_for, status.window)
     return f"{who} were blocked {_share(status.blocked_share, status.window)}"
 

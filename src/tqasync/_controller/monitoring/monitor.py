@@ -17,7 +17,7 @@ from tqasync._controller.monitoring.faults import FaultFinder, SilentUnit
 from tqasync._controller.monitoring.history import PartitionHistory
 from tqasync._controller.monitoring.stalls import StallFinder, latest_consumers
 from tqasync._controller.monitoring.thresholds import patience
-from tqasync._controller.monitoring.waits import ADMISSION, BOOKKEEPING, CONSUMERS, ROOM
+from tqasync._controller.monitoring.waits import ADMISSION, BOOKKEEPING, CONSUMERS, RATE_LIMIT, ROOM
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import ParkedRequest, Session, Sessions
 from tqasync._controller.state import Ledger, Partition
@@ -153,6 +153,8 @@ class Monitor:
 
     def _blockage(self, partition: Partition, *, opens_groups: bool) -> str:
         """What a partition's producers wait for. Empty if none of them waits."""
+        if partition.held_back_by and self._blocked_puts(partition.name):
+            return RATE_LIMIT
         if self._limiter.waiting[partition.name]:
             return BOOKKEEPING if partition.name in self._limiter.short_of_bookkeeping else ROOM
         if opens_groups:

@@ -18,6 +18,7 @@ OTHER_CONSUMERS: Final = "other consumers"
 ROOM: Final = "room"
 BOOKKEEPING: Final = "room for bookkeeping"
 ADMISSION: Final = "admission"
+RATE_LIMIT: Final = "a sampler's rate limit"
 CONSUMERS: Final = "consumers"  # a feed that is as far ahead as it may be
 
 _SLOTS_SEARCHED, _ROWS_READ = 4096, 64

@@ -88,8 +88,14 @@ def describe_holders(declared: Iterable[tuple[str, TaskScheduler | None]]) -> It
     for name, scheduler in declared:
         if scheduler is None:
             yield describe_unread(name)
-        elif scheduler.task.count(SETTLED) != scheduler.task.table.rows:
-            yield describe_task(scheduler) if scheduler.members else describe_unread(name)
+            continue
+        yield from scheduler.replay_buffer.describe()
+        if scheduler.task.count(SETTLED) == scheduler.task.table.rows:
+            continue
+        if not scheduler.members:
+            yield describe_unread(name)
+        elif scheduler.idle or not scheduler.replay_buffer.keeps_rows:
+            yield describe_task(scheduler)
 
 
 def describe_unread(task: str) -> str:

@@ -119,12 +119,16 @@ class CheckedSampler:
             tags = sampler.needs_tags if supports(sampler, protocols.SupportsNeedsTags) else ()
             self.whole_groups, self.needs_tags = bool(grouped), tuple(map(str, tags))
             self._shedder = sampler if supports(sampler, protocols.SupportsShed) else None
+            limiter = sampler if supports(sampler, protocols.SupportsRateLimit) else None
+            self._limiter = limiter if limiter is not None and limiter.limits_rate else None
             self._checker = sampler if supports(sampler, protocols.SupportsCheckTags) else None
             self._stateful = sampler if supports(sampler, protocols.SupportsStateDict) else None
         except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"sampler {self._name!r} refused sampler_options={config.sampler_options}: {error}"
             ) from error
+        self.limits_rate = self._limiter is not None
+        self.is_replay_buffer = self.limits_rate or self._shedder is not None
         kind = type(sampler)  # since a wrapper that forwards the method may still select otherwise
         self.awaits_full_steps = issubclass(kind, SupportsFullSteps) and kind._full_steps()
         """Whether it promises what `SupportsFullSteps` says."""
@@ -186,6 +190,12 @@ class CheckedSampler:
             return str(sampler.explain_wait(ready, size) or "")
         except (Exception, SystemExit) as error:  # noqa: BLE001 - a plugin can raise anything
             return f"its sampler's explain_wait raised {error!r}"
+
+    def holds_back_puts(self, size: int) -> str:
+        """The sampler's reason for making new rows wait. Empty if they need not."""
+        if (sampler := self._limiter) is None:
+            return ""
+        return self._call(lambda: str(sampler.holds_back_puts(size) or ""))
 
     def add(self, slots: Slots, *, returned: bool) -> None:
         if len(slots):

@@ -50,6 +50,7 @@ from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.planning import StepPlanner
 from tqasync._controller.scheduling.readiness import ReadinessTracker
+from tqasync._controller.scheduling.replay_buffer import ReplayBuffer
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, TaskFault
 from tqasync._controller.scheduling.step_size import StepSizeLimit
 from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
@@ -75,6 +76,7 @@ class TaskScheduler:
         self.delivery = Delivery(ledger, partition, self.membership)
         self._size_limit = StepSizeLimit(ledger.bookkeeping, partition, task)
         self._planner = StepPlanner(partition, task, self._size_limit)
+        self.replay_buffer = ReplayBuffer(partition, self.membership)
         self.readiness: ReadinessTracker | None = None
 
         # Members that want a new step, in the order in which they are served:
@@ -91,6 +93,7 @@ class TaskScheduler:
             self.readiness.close()
         self._ledger.note(facts.SamplerReplaced(self.task.key, anew=sampler is not None))
         self.readiness = None
+        self.replay_buffer.lift_rate_limit()
         self.delivery.forget_extra_steps()
         if sampler is not None:
             self.readiness = ReadinessTracker(self._ledger, self.partition, self.task, sampler)
@@ -161,6 +164,8 @@ class TaskScheduler:
         """Form, offer and begin all the steps that can be. A `TaskFault` fails the task."""
         try:
             self._schedule()
+            if self.readiness and self.readiness.sampler.is_replay_buffer:
+                self.replay_buffer.review(self.readiness.sampler)
         except TaskFault as fault:
             self.fail(fault)
 
@@ -283,7 +288,10 @@ class TaskScheduler:
             return False
         task, config, sampler = self.task, self.task.config, self.readiness.sampler
         # A tail is dropped only for a member that asks: until then rows may still join it.
-        last = self._complete and (config.tail != "drop" or member in self.idle)
+        # So is the rest of a rate-limited buffer, to which draws may still come back.
+        last = self._complete and (
+            member in self.idle or not (config.tail == "drop" or sampler.limits_rate)
+        )
         flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
         size, fields, ready = config.step_size, len(self.readiness.fields), task.count(READY)
         if sampler.awaits_full_steps and ready < (1 if last or flush else size):

@@ -24,7 +24,8 @@ class Ledger:
     - Durable: changed only by `apply`, or by loading a snapshot. Restoring a checkpoint is such a
       load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
-      WAITING or READY, `Task.changes`, `Partition.readers` with the readers' pins on blobs,
+      WAITING or READY, `Task.changes`, `Partition.rate_limits`,
+      `Partition.readers` with the readers' pins on blobs,
       `Usage.reserved`, `bookkeeping`, `being_fed`, `keeping_dropped`, and what `BlobRefCounts`
       knows of the units.
     - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is

@@ -120,6 +120,9 @@ class Partition:
         self.version = 0
         self.tasks: dict[wire.TaskKey, Task] = {}
         self.archives: dict[str, EpochArchive] = {}  # by task. Its latest epochs stay in `tasks`.
+        self.rate_limits: dict[wire.TaskKey, str] = {}
+        """For each task that limits the rate of puts now, why they wait. Empty if they need not."""
+
         self.freed = 0
         self.discarded = 0  # rows of groups that their producers dropped
         self.sealed = False
@@ -153,6 +156,11 @@ class Partition:
     @property
     def admits_groups(self) -> bool:
         return self.admission_slots is None or self.groups.slots_taken < self.admission_slots
+
+    @property
+    def held_back_by(self) -> wire.TaskKey | None:
+        """A task whose rate limit makes new rows wait."""
+        return next((task for task, reason in self.rate_limits.items() if reason), None)
 
     def epochs(self, name: str) -> list[Task]:
         """The active epochs of a task, the one most recently begun last."""

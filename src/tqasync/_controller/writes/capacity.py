@@ -83,6 +83,8 @@ class CapacityLimiter:
 
         `overdue` says that it has waited for long, in another queue than this limiter's.
         """
+        if partition.rate_limits and adds_rows and self._is_rate_limited(partition):
+            return False
         bookkeeping, nbytes, lease_ref = self._bookkeeping, write_bytes(header), header.consumes
         if bookkeeping.fits(nbytes):
             return self._has_capacity(partition, header, adds_rows)
@@ -95,11 +97,19 @@ class CapacityLimiter:
         bookkeeping.check_work_under_way(partition, nbytes)
         return True
 
+    def _is_rate_limited(self, partition: Partition) -> bool:
+        """Whether a task holds back new rows, or may once it has seen the latest."""
+        return partition.name in self._ledger.dirty or partition.held_back_by is not None
+
     def _has_capacity(
         self, partition: Partition, header: wire.WriteHeader, adds_rows: bool
     ) -> bool:
         nbytes, lease_ref = header.nbytes, header.consumes
         if not nbytes or self._short_of(partition, nbytes) is None:
+            return True
+        for scheduler in self._schedulers.in_partition(partition.name):
+            scheduler.replay_buffer.unpin_evicted()
+        if self._short_of(partition, nbytes) is None:
             return True
         under_way = lease_ref is not None or not adds_rows
         capacity = self.capacity_of(partition)
@@ -323,7 +333,9 @@ class CapacityLimiter:
         return False
 
     def explain_write(self, partition: Partition, header: wire.WriteHeader) -> str:
-        """Say why a write waits: for the capacity, or for the controller's bookkeeping."""
+        """Say why a write waits: for a rate limit, the capacity, or the bookkeeping."""
+        if task := partition.held_back_by:
+            return partition.rate_limits[task]
         if self._waits_for_bookkeeping(partition, header):
             return self._bookkeeping.explain_wait(partition, write_bytes(header))
         return self.explain(partition, header.nbytes)

@@ -31,6 +31,7 @@ __all__ = [
     "SupportsNeedsTags",
     "SupportsPutNow",
     "SupportsPutUndo",
+    "SupportsRateLimit",
     "SupportsRewind",
     "SupportsSharedBlobs",
     "SupportsShed",

@@ -60,7 +60,8 @@ def test_any_history_goes_as_it_would_without_dropped_rows(seed):
         if action in ("put", "other"):
             rows = [{"x": (turn, row)} for row in range(rng.randint(1, 8))]
             put = partial(try_put, partition="p" if action == "put" else "q", rows=rows)
-            assert (ids := put(client)) == put(plain_client)
+            ids = put(client)
+            assert ids == put(plain_client)
             values |= dict(zip(ids or (), rows, strict=False))
             for each in (client, plain_client):
                 each.call(wire.Clear, "q")

@@ -14,10 +14,10 @@ TASK = ("train", "update", 0)
 NOT_BY_NAME = {
     snapshot.Snapshot: {
         "limits", "journaled", "blobs", "usage", "bookkeeping", "being_fed",
-        "pending_work", "orphan_writers", "reloaded", "facts", "dirty",
+        "pending_work", "orphan_writers", "reloaded", "facts", "dirty", "keeping_dropped",
     },
     snapshot.SavedPartition: {
-        "usage", "bookkeeping", "readers", "table", "coverage", "ids_by_key",
+        "usage", "bookkeeping", "readers", "table", "coverage", "ids_by_key", "rate_limits",
     },
     snapshot.SavedGroups: set(),
     snapshot.SavedTask: {

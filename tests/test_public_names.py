@@ -46,7 +46,7 @@ SHARED = (
     f"{CONNECT}, micro_batch_size=None, sampler='fifo', sampler_options=None, tail='keep', "
     "ack='auto', ack_lag=0, max_steps=None, max_wait=None, timeout=None, pad=None, device=None, "
     "pin_memory=False, max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, "
-    "totals=None, progress=False, copy=True"
+    "totals=None, progress=False, copy=True, mini_batches=1, passes=1, align=1"
 )
 DATASET = f"task, fields, batch_size, {SHARED}, rank=None, epoch=0, prefetch=2, lease_timeout=None"
 SHARD = (
@@ -56,6 +56,7 @@ SHARD = (
 WRITER_PUT = "(data=None, *, keys=None, tags=None, groups=None, group_size=None, version=None)"
 SIGNATURES = {
     "open": OPEN,
+    "pack": "(batch, *, align=1, pad=0)",
     "sync.open": OPEN,
     "rendezvous": RENDEZVOUS,
     "sync.rendezvous": RENDEZVOUS,
@@ -111,7 +112,7 @@ SIGNATURES = {
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
-        "progress=False, copy=True, lease_timeout=None)"
+        "progress=False, copy=True, lease_timeout=None, mini_batches=1, passes=1, align=1)"
     ),
     "Feed.reweight": "(weights)",
     "Queue.feed": (
@@ -197,7 +198,7 @@ def public(owner):
 def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
-    names |= {"Group", "Writer", "rendezvous"}
+    names |= {"Group", "Writer", "pack", "rendezvous"}
     names |= {"Feed", "Collocated", "Processes", "Remote"}
     names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}
@@ -246,7 +247,7 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
     assert public(tqasync.BatchMeta) == {
         *("partition", "ids", "keys", "tags", "fields", "padding"),
         *("groups", "group_ids", "versions", "probabilities", "totals", "drops"),
-        *("step", "micro_step", "last_in_step"),
+        *("step", "micro_step", "last_in_step", "mini_step", "last_in_mini_step"),
     }
 
 

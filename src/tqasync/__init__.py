@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tqasync._client.streaming.stream import Stream as Stream
     from tqasync._client.writes.arguments import Tags as Tags
     from tqasync._codec.inputs import Data as Data
+    from tqasync._codec.varlen import pack as pack
     from tqasync._feeds.config import DataConfig as DataConfig
     from tqasync._feeds.config import DatasetConfig as DatasetConfig
     from tqasync._feeds.config import ExecutionOptions as ExecutionOptions
@@ -76,6 +77,7 @@ _EXPORTS = {
     "_client.buffered": ["Writer"],
     "_client.put": ["Group"],
     "_codec.inputs": ["Data"],
+    "_codec.varlen": ["pack"],
     "_feeds.config": ["DataConfig", "DatasetConfig", "ExecutionOptions"],
     "_feeds.feed": ["Feed"],
     "_feeds.placements": ["Collocated", "Placement", "Processes", "Remote"],

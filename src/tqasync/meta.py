@@ -50,7 +50,7 @@ class BatchMeta(Struct, frozen=True):
     """The chance that each row had of being drawn, from a sampler that tells."""
 
     totals: dict[str, int | float] = {}
-    """The sum of each tag in `totals=` over the whole step: all ranks, and no padding."""
+    """The sum of each tag in `totals=` over the mini-step: all ranks, and no padding."""
 
     step: int | Any = None  # not `| None`, or a type checker would refuse `meta.step + 1`
     """The step's number, from 0. None unless a stream yielded these rows."""
@@ -66,6 +66,12 @@ class BatchMeta(Struct, frozen=True):
 
     group_ids: tuple[int | None, ...] = ()
     """A number for each row's group, which no other group of the partition has, or else None."""
+
+    mini_step: int = 0
+    """The mini-step's number within its step, from 0. A step is one, unless a stream splits it."""
+
+    last_in_mini_step: bool = True
+    """Whether this micro-batch ends its mini-step, so that the optimiser is to run."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -86,10 +92,11 @@ class BatchMeta(Struct, frozen=True):
         """Split the meta of a share into those of its micro-batches."""
         if len(sizes) == 1:
             return [self]
-        return [
-            replace(self[start:stop], micro_step=index, last_in_step=stop == len(self))
-            for index, (start, stop) in enumerate(pairwise([0, *accumulate(sizes)]))
-        ]
+        metas = []
+        for index, (start, stop) in enumerate(pairwise([0, *accumulate(sizes)])):
+            rows, last = self[start:stop], stop == len(self)
+            metas.append(replace(rows, micro_step=index, last_in_step=last, last_in_mini_step=last))
+        return metas
 
     def _rows(self, index: Any) -> Iterable[int]:
         """The row indices that a slice, an integer, a list or a mask selects."""

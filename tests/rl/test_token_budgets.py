@@ -93,7 +93,7 @@ async def test_balancing_by_a_field_without_lengths_fails_that_caller_alone(tq, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"balance": "y"}, "one of `fields`"),
+        ({"balance": ("y", "z")}, "one of `fields`"),
         ({"max_tokens": 8}, "field in `balance`"),
         ({"balance": "x", "max_tokens": 8, "micro_batch_size": 1}, "takes the place"),
         ({"balance": "x", "max_tokens": 0}, "max_tokens"),

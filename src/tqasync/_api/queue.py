@@ -348,9 +348,12 @@ class Queue:
             pin_memory: Read into pinned memory.
             max_unacked: The most rows that may be yielded and not yet acked.
             max_deliveries: Drop a row once so many deliveries of it have gone unacked.
-            balance: A field by whose token counts a step is divided.
-            max_tokens: The most tokens of that field in a micro-batch.
-            totals: Tags to sum over each step, for `meta.totals`.
+            balance: A field by whose lengths a step is divided, or a tag with each row's cost.
+            max_tokens: The most tokens of that field, or the highest cost, in a micro-batch.
+            totals: Tags to sum over each mini-step, for `meta.totals`.
+            mini_batches: Into how many mini-steps each pass over a rank's share is split.
+            passes: How often a share is yielded, shuffled anew, before its step is acked.
+            align: `balance` and `max_tokens` count each row rounded up to a multiple of this.
             progress: Show a progress bar.
             copy: With False, large fields come as views of shared memory where possible.
             lease_timeout: Take back rows that are unacked after so many seconds. Not with `rank`.

@@ -187,12 +187,19 @@ class ClientContext:
         timeout: float | None = None,
         error: str | BaseException | None = None,
     ) -> None:
-        """Ack or release streamed rows. An ack waits for the buffered puts made of them."""
+        """Ack or release streamed rows. An ack waits for the buffered puts made of them.
+
+        It leaves out the rows that a later pass has yet to yield, whose meta there acks them.
+        """
         if error is not None:
             checks.instance("error", error, str | BaseException, "an exception or a string")
             error = show_error(error)
         lease_ref = self.lease_ref(meta)
         stream = self.connection.listeners.get(lease_ref.stream)
+        if stream and not release and (later := stream.positions_to_come(lease_ref.step)):
+            if not (meta := meta[[position not in later for position in lease_ref.positions]]):
+                return
+            lease_ref = self.lease_ref(meta)
         outputs = outputs_of(*lease_ref.task[:2])
         if not release and (puts := puts_to_await([outputs], stream.opened_at if stream else 0.0)):
             seconds = checks.seconds("timeout", timeout)

@@ -198,7 +198,7 @@ def decode(
             else:
                 value = _concatenated_rows(column)
             if field.kind == "ragged":
-                if pad and (pad_value := _pad_value(name, pad)) is not None:
+                if pad and (pad_value := pad_value_of(name, pad)) is not None:
                     value = _padded(value, lengths, field, pad_value)
                 else:
                     by_lengths.setdefault(tuple(lengths), {})[name] = field
@@ -212,11 +212,11 @@ def decode(
     for shared, fields in by_lengths.items():
         tensors = jagged.build(shared, tuple(fields.values()), [columns[name] for name in fields])
         columns.update(zip(fields, tensors, strict=True))
-    tree: dict[Any, Any] = columns if are_flat(columns) else _nested(columns)
+    tree: dict[Any, Any] = columns if are_flat(columns) else nested(columns)
     return unchecked_tensordict(tree, batch_size=torch.Size((rows,)))
 
 
-def _nested(columns: dict[str, Any]) -> dict[str, Any]:
+def nested(columns: dict[str, Any]) -> dict[str, Any]:
     """Arrange columns with flat names in nested dicts."""
     tree: dict[str, Any] = {}
     for name, column in columns.items():
@@ -303,7 +303,7 @@ def _joined(rows: list[Any], field: Field) -> tuple[Any, list[int]]:
     return torch.cat(rows, field.axis), [row.shape[field.axis] for row in rows]
 
 
-def _pad_value(name: str, pad: Mapping[str, Any]) -> Any:
+def pad_value_of(name: str, pad: Mapping[str, Any]) -> Any:
     """The pad value for a field, or else for the nearest field that it is nested in."""
     return next((pad[key] for key in (name, *reversed(parents_of(name))) if key in pad), None)
 
@@ -320,14 +320,19 @@ def _concatenated_rows(column: ColumnRead) -> torch.Tensor:
     return values.movedim(0, field.axis) if field.axis else values
 
 
+def pad_filler(value: Any, dtype: str) -> torch.Tensor:
+    """A pad value as a tensor. The error's message is to follow the name of the field."""
+    number = as_numbers([value])
+    rounded = None if number is None else round_to(number, dtype, [value])
+    if rounded is None:
+        raise ConfigError(f"is {dtype}, so it cannot be padded with {value!r}")
+    return torch.as_tensor(rounded, device="cpu")
+
+
 def _padded(values: torch.Tensor, sizes: list[int], field: Field, value: Any) -> torch.Tensor:
     shape = [len(sizes), *(max(sizes) if size < 0 else size for size in field.shape)]
-    number = as_numbers([value])
-    pad_value = None if number is None else round_to(number, field.dtype, [value])
-    if pad_value is None:
-        raise ConfigError(f"is {field.dtype}, so it cannot be padded with {value!r}")
-    filler = torch.as_tensor(pad_value, device="cpu")
-    padded = filler.expand(shape).clone(memory_format=torch.contiguous_format)
+    padded = pad_filler(value, field.dtype).expand(shape)
+    padded = padded.clone(memory_format=torch.contiguous_format)
     rows = values.split_with_sizes(sizes, field.axis)
     for target, row in zip(padded, rows, strict=True):
         target.narrow(field.axis, 0, row.shape[field.axis]).copy_(row)

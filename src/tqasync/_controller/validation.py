@@ -290,10 +290,13 @@ def check_config_numbers(config: wire.TaskConfig) -> None:
     """Check a configuration's numbers, whatever the limits. Checkpoints are checked so too."""
     for what in (
         "batch_size", "micro_batch_size", "dp_size", "replicas", "max_deliveries", "max_tokens",
+        "mini_batches", "passes", "align",
     ):  # fmt: skip
         check_number(what, getattr(config, what), least=1)
     if config.batch_size % (config.micro_batch_size or 1):
         raise malformed("micro_batch_size does not divide batch_size")
+    if config.mini_batches > config.batch_size or config.mini_steps > wire.MAX_MINI_STEPS:
+        raise malformed("it has too many mini-steps")
     if not config.ranked and (config.lockstep or config.replicas != 1):
         raise malformed("a stream without a rank has a dp_size or replicas")
 
@@ -325,7 +328,7 @@ def _check_task(limits: Limits, key: wire.TaskKey, config: wire.TaskConfig) -> N
     check_number("epoch", key[2])
     check_fields(limits, config.fields)
     check_name(limits, "sampler", config.sampler)
-    check_names(limits, "tag", config.totals)
+    check_names(limits, "tag", config.tags)
     check_nesting(limits, "sampler_options", config.sampler_options)
     if config.balance is not None:
         check_name(limits, "field", config.balance)
@@ -335,6 +338,8 @@ def _check_task(limits: Limits, key: wire.TaskKey, config: wire.TaskConfig) -> N
         raise limits.too_large(
             "max_rows", f"a step has {config.step_size} rows", "lower batch_size"
         )
+    if (rows := config.step_size * config.passes) > limits.max_rows:
+        raise limits.too_large("max_rows", f"a step's passes have {rows} rows", "lower passes")
 
 
 def _check_params(limits: Limits, params: wire.ConsumerParams, config: wire.TaskConfig) -> None:

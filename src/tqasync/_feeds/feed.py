@@ -273,7 +273,7 @@ class FeedState(SavedState, frozen=True, kw_only=True):
             {
                 "task": position.task[1],
                 "epoch": position.task[2],
-                "plan": _to_keys(position.config),
+                "plan": _config_keys(position.config),
                 "mark": _to_keys(position.mark),
             }
             for position in positions
@@ -301,6 +301,12 @@ def _to_keys(struct: wire.WireStruct) -> dict[str, Any]:
     """A struct's values under their stored keys. Messages hold the same values as a list."""
     stored = msgspec.structs.fields(struct)
     return {field.encode_name: getattr(struct, field.name) for field in stored}
+
+
+def _config_keys(config: wire.TaskConfig) -> dict[str, Any]:
+    """A configuration's stored keys, without those unused ones that the first release lacks."""
+    unused = {"mini_batches": 1, "passes": 1, "align": 1, "balance_tag": None}.items()
+    return {key: value for key, value in _to_keys(config).items() if (key, value) not in unused}
 
 
 def _from_keys(kind: type[wire.WireStruct], stored: dict[str, Any]) -> wire.WireStruct:

@@ -2,6 +2,7 @@
 
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._feeds.pool import ResolvedSource
+from tqasync._wire import TaskConfig
 
 
 def rows_per_pass(source: ResolvedSource) -> int | str:
@@ -29,13 +30,16 @@ def batches_per_pass(rows: int | str, options: StreamOptions) -> int | str:
         return "with max_tokens, the number of micro-batches depends on the rows' lengths"
     if options.max_wait is not None:
         return "with max_wait, the size of a step depends on timing"
-    micro = config.micro_batch_size or config.batch_size
     steps, rest = divmod(rows, config.step_size)
     if (limit := options.params.max_steps) is not None and limit <= steps:
         steps, rest = limit, 0
-    largest_share = {
-        "keep": -(-rest // config.shares),
-        "pad": config.batch_size if rest else 0,
-        "drop": 0,
-    }[config.tail]
-    return steps * (config.batch_size // micro) + -(-largest_share // micro)
+    last = 0 if config.tail == "drop" else _batches_in_step(rest, config)
+    return steps * _batches_in_step(config.step_size, config) + last
+
+
+def _batches_in_step(rows: int, config: TaskConfig) -> int:
+    """The batches that each rank gets of a step with so many rows."""
+    micro, count = config.micro_batch_size or config.batch_size, config.mini_batches
+    largest_share = config.batch_size if config.tail == "pad" else -(-rows // config.shares)
+    sizes = (len(range(number, largest_share, count)) or 1 for number in range(min(count, rows)))
+    return config.passes * sum(-(-size // micro) for size in sizes)

@@ -236,6 +236,7 @@ class Shard(StreamingDataset):
             prefetch=checks.integer("prefetch_batches", prefetch, least=0),
             tail="drop" if drop_last or own.tail == "drop" else "keep",
             micro_batch_size=None,
+            mini_batches=1,
             max_tokens=None,
             ack="auto",
             max_unacked=None,
@@ -438,6 +439,10 @@ class _Passes(Epochs):
         known = shard._all_fields and begun.fields
         fields = list(map(field_key, begun.fields)) if known else options.fields
         options = replace(options, partition=begun.partition, fields=fields, epoch=begun.epoch)
+        if known and (name := options.config.balance_tag):
+            raise ConfigError(
+                f"balance={name!r} is no field of {shard!r}: to balance by a tag, give `fields`"
+            )
         if resumes:
             await seek(client.connection, options, mark)
             tracker.start, tracker.loaded = mark, True

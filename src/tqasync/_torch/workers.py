@@ -177,7 +177,14 @@ def _main(sock: socket.socket, setup: WorkerSetup, index: int, seed: int) -> Non
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
             readers[queue] = BatchReader(StorageClient(storage), objects, buffers, ThreadPool())
-        return await readers[queue].read(
+        reader = readers[queue]
+        if offer.mini_steps:
+            rows = await reader.fetch(
+                job.partition, offer.layout, offer.row_metadata, copy=job.copy
+            )
+            batches = [batch for each in offer.mini_steps for batch in each.micro_batches]
+            return await reader.select(rows, batches, pad=job.pad)
+        return await reader.read(
             job.partition,
             offer.layout,
             offer.row_metadata,

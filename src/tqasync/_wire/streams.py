@@ -26,6 +26,9 @@ MessageT = TypeVar("MessageT", bound=Message)
 MAX_AHEAD: Final = 64
 """The most steps that a consumer is offered beyond its `prefetch`."""
 
+MAX_MINI_STEPS: Final = 1 << 14
+"""The most that `mini_batches` times `passes` may be."""
+
 
 class Watermark(WireStruct, frozen=True):
     """A saved position: a summary of some steps, independent of row ids and of the rank count.
@@ -105,6 +108,12 @@ class TaskConfig(WireStruct, frozen=True):
     balance: str | None = field(name="balance", default=None)
     max_tokens: int | None = field(name="max_tokens", default=None)
     totals: tuple[str, ...] = field(name="totals", default=())
+    mini_batches: int = field(name="mini_batches", default=1)
+    passes: int = field(name="passes", default=1)
+    align: int = field(name="align", default=1)
+
+    balance_tag: str | None = field(name="balance_tag", default=None)
+    """The argument `balance` where that names a tag. The attribute `balance` is for a field."""
 
     @property
     def lockstep(self) -> bool:
@@ -118,6 +127,16 @@ class TaskConfig(WireStruct, frozen=True):
     @property
     def step_size(self) -> int:
         return self.batch_size * self.shares
+
+    @property
+    def mini_steps(self) -> int:
+        """How many mini-steps a whole step has."""
+        return self.mini_batches * self.passes
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags that packing a step reads, without which a row is not ready."""
+        return self.totals if self.balance_tag is None else (*self.totals, self.balance_tag)
 
 
 class ConsumerParams(WireStruct, frozen=True):
@@ -196,6 +215,16 @@ class SeekAll(RpcRequest[Done], tag="LoadAll", frozen=True):
     tasks: list[TaskPosition]
 
 
+class MiniStep(WireStruct, frozen=True):
+    """One rank's part of a mini-step."""
+
+    micro_batches: list[list[int]]
+    """The rows of each, as indices into the rank's share."""
+
+    totals: dict[str, int | float]
+    """Over all ranks."""
+
+
 class Offer(Message, tag="Offer", frozen=True):
     """A consumer's share of a step, to fetch now. It starts at position `start` of the step."""
 
@@ -210,6 +239,9 @@ class Offer(Message, tag="Offer", frozen=True):
 
     later: list[int] = []
     """Further steps, which differ only in their rows. Those follow in the metadata and layout."""
+
+    mini_steps: list[MiniStep] | None = None
+    """How to yield the share if the task has mini-steps. `micro_batches` then has it whole."""
 
     @property
     def steps(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import for_each
 from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.rows import FetchedRows
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec import decode as decoding
 from tqasync._codec.decode import ColumnRead, column_reads_of, decode
@@ -48,6 +49,20 @@ class _Rows(NamedTuple):
         ids, keys = list(keys_by_id), list(keys_by_id.values())
         text = f"storage has lost {show_rows(ids, keys)} of partition {self.partition!r} ({cause})"
         return DataLost(f"{text}: clear these rows, or put them again", ids=ids, keys=keys)
+
+    def explain(self, error: Exception) -> Error | None:
+        """The error to raise for an unexpected one, if its cause can be found.
+
+        Looking for that only now spares every sound read the search.
+        """
+        if damaged := decoding.rows_with_bad_cells(self.layout, self.cells):
+            return self.lost(damaged, "their sizes make no sense")
+        if isinstance(error, MemoryError):
+            return Full(
+                f"this process has no memory for {self.layout.rows} rows of partition "
+                f"{self.partition!r} ({error}): read fewer at a time"
+            )
+        return None
 
 
 @dataclass
@@ -121,15 +136,59 @@ class BatchReader:
         except Error:
             raise
         except Exception as error:
-            # Looking for the cause only now spares every sound read the search.
-            if damaged := decoding.rows_with_bad_cells(layout, rows.cells):
-                raise rows.lost(damaged, "their sizes make no sense") from error
-            if isinstance(error, MemoryError):
-                raise Full(
-                    f"this process has no memory for {layout.rows} rows of partition "
-                    f"{partition!r} ({error}): read fewer at a time"
-                ) from error
+            if cause := rows.explain(error):
+                raise cause from error
             raise
+
+    async def fetch(
+        self, partition: str, layout: wire.Layout, row_metadata: wire.RowMetadata, *, copy: bool
+    ) -> FetchedRows:
+        """Read the rows in one call of storage and check them, for `select` to make batches of."""
+        rows = _Rows(partition, layout, row_metadata)
+        try:
+            column_reads = column_reads_of(layout, 0, layout.rows)
+            reads, others = ([], column_reads) if copy else await self._view(column_reads)
+            self._allocate(others, pinned=False)
+            await self._fill(rows, reads + _storage_reads(others))
+            plan = [(range(layout.rows), column_reads)]
+            if sum(column.nbytes for column in column_reads if column.is_checked) < _INLINE_BYTES:
+                _verify(rows, plan)
+            else:
+                await self._threads.run(_verify, rows, plan)
+            return FetchedRows(partition, layout, row_metadata, column_reads)
+        except Error:
+            raise
+        except Exception as error:
+            if cause := rows.explain(error):
+                raise cause from error
+            raise
+
+    async def select(
+        self,
+        fetched: FetchedRows,
+        batches: list[list[int]],
+        *,
+        pad: Mapping[str, Any],
+        pinned: bool = False,
+    ) -> list[TensorDict]:
+        """Make batches of the fetched rows with these indices, each in memory of its own."""
+        indices = list(chain(*batches))
+        rows = _Rows(fetched.partition, fetched.layout_of(indices), fetched.metadata.take(indices))
+        plan = _plan(rows.layout, list(map(len, batches)))
+        column_reads = [column for _, columns in plan for column in columns]
+
+        def build() -> list[TensorDict]:
+            for (_, columns), batch in zip(plan, batches, strict=True):
+                for column in columns:
+                    fetched.fill(column, batch)
+            return self._build(rows, plan, pad, is_verified=True)
+
+        try:
+            self._allocate(column_reads, pinned=pinned)
+            is_small = sum(column.nbytes for column in column_reads) < _INLINE_BYTES
+            return build() if is_small else await self._threads.run(build)
+        except MemoryError as error:
+            raise rows.explain(error) or error from error
 
     async def _view(self, column_reads: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
         """Map the columns that storage can make views of.
@@ -171,18 +230,16 @@ class BatchReader:
             if lost := {blob for blob, parts in by_blob.items() if await self._is_lost(parts)}:
                 raise rows.lost(await self._lost_positions(rows, lost), str(error)) from error
 
-    def _build(self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
+    def _build(
+        self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any], *, is_verified: bool = False
+    ) -> list[TensorDict]:
         """Verify the checksums, and decode the batches."""
-
-        def rows_where(find: Callable[[ColumnRead], list[int]]) -> list[int]:
-            return sorted({span[at] for span, reads in plan for read in reads for at in find(read)})
-
-        if damaged := rows_where(ColumnRead.damaged_rows):
-            raise rows.lost(damaged, "the bytes fail their checksum")
+        if not is_verified:
+            _verify(rows, plan)
         try:
             return self._decode(plan, pad)
         except DataLost as error:
-            damaged = rows_where(lambda column: decoding.undecodable_rows(column, self._objects))
+            damaged = _rows_where(plan, lambda read: decoding.undecodable_rows(read, self._objects))
             raise rows.lost(damaged, str(error)) from error
 
     def _build_large(self, rows: _Rows, plan: _Plan, pad: Mapping[str, Any]) -> list[TensorDict]:
@@ -231,6 +288,15 @@ class BatchReader:
 def _plan(layout: wire.Layout, batches: Sequence[int]) -> _Plan:
     bounds = pairwise(accumulate(batches, initial=0))
     return [(range(start, stop), column_reads_of(layout, start, stop)) for start, stop in bounds]
+
+
+def _rows_where(plan: _Plan, find: Callable[[ColumnRead], list[int]]) -> list[int]:
+    return sorted({span[at] for span, reads in plan for read in reads for at in find(read)})
+
+
+def _verify(rows: _Rows, plan: _Plan) -> None:
+    if damaged := _rows_where(plan, ColumnRead.damaged_rows):
+        raise rows.lost(damaged, "the bytes fail their checksum")
 
 
 def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from tqasync import _wire as wire
 from tqasync._client.connection import Call, unwrap
 from tqasync._client.context import ClientContext
+from tqasync._client.streaming.mini_steps import MiniStepBatches, split_meta
 from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.pace import Pace
 from tqasync._client.streaming.position import PositionTracker, with_recipe
@@ -73,6 +74,7 @@ class Consumer:
         self._is_unsent = False  # whether an `Ack` may not have left this process yet
         self._pace = Pace(lockstep=options.config.lockstep)
         self._batches: deque[tuple[Any, BatchMeta]] = deque()
+        self._mini_steps: MiniStepBatches | None = None  # while the step has more than `_batches`
         self._metas: list[BatchMeta] = []
         self._unacked: deque[_UnackedStep] = deque()
         self._begun_batches = self._begun_steps = 0
@@ -134,6 +136,8 @@ class Consumer:
             return False
         if self._mark is None:
             await self.join()
+        if self._mini_steps and not self._batches and not await self._queue_mini_step():
+            return False
         self._pace.stop(ends_step=not self._batches)
         due = self._due(self._options.ack_lag)
         if due or self._consent:
@@ -157,6 +161,7 @@ class Consumer:
 
     async def _skip_step(self) -> None:
         lease_ref, self._batches = self._metas[0]._lease_ref, deque()
+        self._drop_mini_steps()
         assert lease_ref is not None
         assert self._mark is not None
         self._steps += 1
@@ -264,24 +269,50 @@ class Consumer:
             self._tracker.add_step(self._begun_batches, self._mark)
             if not self._options.params.manual:
                 self._unacked.append(_UnackedStep(reply.step, self._metas, self._begun_batches))
-        self._batches.extend(zip(batches, self._metas, strict=True))
+        if offer.mini_steps:
+            self._batches += batches[0].begin(self._metas)
+            self._mini_steps = batches[0] if batches[0].making else None
+        else:
+            self._batches.extend(zip(batches, self._metas, strict=True))
         return True
+
+    async def _queue_mini_step(self) -> bool:
+        """Queue the next mini-step's batches. False if another task has closed the stream."""
+        while (mini_steps := self._mini_steps) and (making := mini_steps.making):
+            if making.done() and not making.cancelled() and not making.exception():
+                self._batches += mini_steps.give_out(making.result())
+                self._mini_steps = mini_steps if mini_steps.making else None
+                return True
+            meta = mini_steps.metas[0]
+            await self._wait_for(making, f"mini-step {meta.mini_step} of step {meta.step}")
+        if self.error:
+            raise self.error
+        return False
+
+    def _drop_mini_steps(self) -> None:
+        if self._mini_steps:
+            self._mini_steps.cancel()
+            self._mini_steps = None
 
     async def _await_read(self, begun: wire.Begin) -> bool:
         """Wait until a begun step has been read. False if it was revoked, or the stream closed."""
-        options, prefetcher = self._options, self._prefetcher
-        what = f"step {begun.number} of task {options.task!r}"
+        prefetcher = self._prefetcher
         while begun.step in prefetcher and (reading := prefetcher.pending(begun.step)):
-            if reading.cancelled():  # and not by this stream, which drops the step first
-                text = f"the read of {what} was cancelled: open a new stream"
-                await self._leave_and_raise(Disconnected(text))
-            if error := reading.done() and reading.exception():
-                await self._leave_and_raise(error)
-            waiting = asyncio.wait([reading])
-            await self._client.watchdog.watch(waiting, f"{what} to be read", options.timeout)
+            await self._wait_for(reading, f"step {begun.number}")
         if self.error:  # the controller closed the stream in mid-call, and not another task
             raise self.error
         return begun.step in prefetcher
+
+    async def _wait_for(self, reading: asyncio.Future[list[Any]], name: str) -> None:
+        """Wait for the read of a step or a mini-step. If it has already failed, leave and raise."""
+        what = f"{name} of task {self._options.task!r}"
+        if reading.cancelled():  # and not by this stream, which drops the read first
+            text = f"the read of {what} was cancelled: open a new stream"
+            await self._leave_and_raise(Disconnected(text))
+        if error := reading.done() and reading.exception():
+            await self._leave_and_raise(error)
+        waiting = asyncio.wait([reading])
+        await self._client.watchdog.watch(waiting, f"{what} to be read", self._options.timeout)
 
     async def _request_next(self, ack: tuple[int, ...]) -> wire.Begin | wire.End:
         """Ask the controller for the next step. A cancelled call's reply serves the next call."""
@@ -333,7 +364,17 @@ class Consumer:
             totals=offer.totals,
             _lease_ref=wire.LeaseRef(key, self._id, rank_id, begun.step, positions),
         )
+        if offer.mini_steps:
+            return split_meta(meta, offer.mini_steps)
         return meta._split(offer.micro_batches)
+
+    def positions_to_come(self, step: int) -> set[int]:
+        """The positions of a step that this stream has yet to yield, if it makes several passes."""
+        if self._options.config.passes == 1:
+            return set()
+        later = self._mini_steps.metas if self._mini_steps else ()
+        refs = [meta._lease_ref for meta in (*(item[1] for item in self._batches.copy()), *later)]
+        return {at for ref in refs if ref and ref.step == step for at in ref.positions}
 
     # Called by the connection
 
@@ -430,6 +471,7 @@ class Consumer:
         self._prefetcher.clear()
         self._consent.clear()
         self._batches.clear()
+        self._drop_mini_steps()
         if self._bar:
             self._bar.close()
 

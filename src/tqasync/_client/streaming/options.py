@@ -64,6 +64,9 @@ class StreamOptions:
     progress: bool = False
     copy: bool = True
     lease_timeout: float | None = None
+    mini_batches: int = 1
+    passes: int = 1
+    align: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
@@ -95,15 +98,12 @@ class StreamOptions:
         except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"sampler_options must be a dict of plain values: {error}") from None
         fields = tuple(sorted(set(map(field_name, self.fields))))
-        balance = None if self.balance is None else field_name(self.balance)
-        if balance and not any(balance == name or is_within(balance, name) for name in fields):
+        balance, balance_tag = self._field_or_tag_to_balance(fields)
+        mini_batches, passes = self._mini_batches_and_passes(size)
+        if self.max_tokens is not None and (micro or self.balance is None):
             raise ConfigError(
-                f"balance={show_field(balance)} must be one of `fields`: add it there"
-            )
-        if self.max_tokens is not None and (micro or not balance):
-            raise ConfigError(
-                "max_tokens counts the tokens of the field in `balance`, and takes the place of "
-                "micro_batch_size: give the first, and leave out the second"
+                "max_tokens counts the tag or the tokens of the field in `balance`, and "
+                "takes the place of micro_batch_size: give the first, and leave out the second"
             )
         totals = {checks.name("a tag", tag) for tag in checks.list_of("totals", self.totals or ())}
         return wire.TaskConfig(
@@ -120,7 +120,38 @@ class StreamOptions:
             balance=balance,
             max_tokens=checks.integer_or_none("max_tokens", self.max_tokens),
             totals=tuple(sorted(totals)),
+            mini_batches=mini_batches,
+            passes=passes,
+            align=checks.integer("align", self.align),
+            balance_tag=balance_tag,
         )
+
+    def _field_or_tag_to_balance(self, fields: Sequence[str]) -> tuple[str | None, str | None]:
+        """`balance` as a field if it is among these, or else as a tag."""
+        if self.balance is None:
+            return None, None
+        name = field_name(self.balance)
+        if any(name == field or is_within(name, field) for field in fields):
+            return name, None
+        if not isinstance(self.balance, str):
+            raise ConfigError(f"balance={show_field(name)} must be one of `fields`: add it there")
+        return None, name
+
+    def _mini_batches_and_passes(self, batch_size: int) -> tuple[int, int]:
+        mini_batches = checks.integer("mini_batches", self.mini_batches)
+        passes = checks.integer("passes", self.passes)
+        if mini_batches > batch_size:
+            counted = "groups, which stay whole" if self.sampler == "group" else "rows"
+            raise ConfigError(
+                f"a share cannot fill mini_batches={mini_batches}, since batch_size={batch_size} "
+                f"counts one rank's {counted}: lower the first, or raise the second"
+            )
+        if mini_batches * passes > wire.MAX_MINI_STEPS:
+            raise ConfigError(
+                f"mini_batches={mini_batches} times passes={passes} is over the "
+                f"{wire.MAX_MINI_STEPS} mini-steps that a step may have: lower either"
+            )
+        return mini_batches, passes
 
     @cached_property
     def params(self) -> wire.ConsumerParams:
@@ -196,6 +227,9 @@ class _SharedArguments(TypedDict, total=False):
     totals: Iterable[str] | None
     progress: bool
     copy: bool
+    mini_batches: int
+    passes: int
+    align: int
 
 
 class StreamArguments(_SharedArguments, total=False):

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._async.tasks import ignore_outcome
 from tqasync._client.context import ClientContext
 from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.streaming.mini_steps import MiniStepBatches
 from tqasync._client.streaming.options import StreamOptions
 
 Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
@@ -40,6 +42,7 @@ class Prefetcher:
         self._options = options
         self._mover = mover
         self._fetch = fetch
+        self._needs_task = bool(fetch or mover.moves or options.config.mini_steps > 1)
         self._steps: dict[int, tuple[_OfferRead, int]] = {}  # with its index in the offer
         self._taken = -1  # the last step that was
         self._reads_inline = False  # whether the last read needed no task
@@ -93,7 +96,10 @@ class Prefetcher:
         return self.pending(step)
 
     def take(self, step: int) -> tuple[wire.Offer, int, list[Any]]:
-        """Remove a step that has been read. Returns its offer, its index there, and its batches."""
+        """Remove a step that has been read. Returns its offer, its index there, and its batches.
+
+        With mini-steps there is one `MiniStepBatches` in place of the batches.
+        """
         read, index = self._steps.pop(step)
         assert read.batches is not None
         read.held, self._taken = read.held - 1, step
@@ -116,7 +122,7 @@ class Prefetcher:
     def _start(self, read: _OfferRead) -> None:
         client, options, offer = self._client, self._options, read.offer
         sizes = offer.micro_batches * (len(offer.later) + 1)
-        if not (self._fetch or self._mover.moves):
+        if not self._needs_task:
             read.batches = client.reader.read_now(
                 offer.layout, sizes, pad=options.fillers, copy=options.copy
             )
@@ -127,6 +133,8 @@ class Prefetcher:
 
     async def _read(self, offer: wire.Offer, sizes: list[int]) -> list[Any]:
         client, options, mover = self._client, self._options, self._mover
+        if offer.mini_steps:
+            return [await self._read_mini_steps(offer, offer.mini_steps)]
         if self._fetch:
             batches = await self._fetch(client, options, offer)
         else:
@@ -142,3 +150,34 @@ class Prefetcher:
         if mover.moves:
             batches = await client.threads.run(mover.move, batches)
         return batches
+
+    async def _read_mini_steps(
+        self, offer: wire.Offer, mini_steps: list[wire.MiniStep]
+    ) -> MiniStepBatches:
+        """Fetch a share, and make its first mini-step's batches."""
+        client, options, mover, reader = (
+            self._client,
+            self._options,
+            self._mover,
+            self._client.reader,
+        )
+        fetched, transformed = None, {}
+        if self._fetch:  # a worker makes them all, so that the order of its transforms is fixed
+            made = iter(await self._fetch(client, options, offer))
+            for number, each in enumerate(mini_steps):
+                transformed[number] = list(islice(made, len(each.micro_batches)))
+        else:
+            partition, layout = options.key[0], offer.layout
+            fetched = await reader.fetch(partition, layout, offer.row_metadata, copy=options.copy)
+
+        async def make(number: int) -> list[Any]:
+            if fetched:
+                rows, pad = mini_steps[number].micro_batches, options.fillers
+                batches: list[Any] = await reader.select(
+                    fetched, rows, pad=pad, pinned=mover.pinned
+                )
+            else:
+                batches = transformed.pop(number)
+            return await client.threads.run(mover.move, batches) if mover.moves else batches
+
+        return MiniStepBatches(await make(0), make, client.tasks)

@@ -57,6 +57,7 @@ class SavedStep(Saved, frozen=True):
     mark: wire.Watermark = field(name="mark", default=wire.Watermark())
     position: wire.Watermark = field(name="position", default=wire.Watermark())
     generation: int = field(name="generation", default=0)
+    mini_steps: list[list[wire.MiniStep]] | None = field(name="mini_steps", default=None)
 
 
 class SavedMember(Saved, frozen=True):

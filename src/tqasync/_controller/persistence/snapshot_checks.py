@@ -17,7 +17,7 @@ from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, 
 from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._wire import BLOB, CELL_WORDS, Watermark, decode, pack_ids
+from tqasync._wire import BLOB, CELL_WORDS, MiniStep, Watermark, decode, pack_ids
 from tqasync.protocols import Ids
 
 _DTYPES = {
@@ -261,6 +261,19 @@ def _check_step(
         _require("the steps' rows", mask.shape == (count,))
     _require("the steps' rows", all(0 <= at < count for at in (*step.padding, *step.consumed)))
     _require("the padding", not step.open[step.padding].any())
+    if step.mini_steps is not None:
+        _check_mini_steps(step.mini_steps, step.shares)
+
+
+def _check_mini_steps(by_share: list[list[MiniStep]], shares: list[list[int]]) -> None:
+    """Check that every rank has as many micro-batches, which hold just the rows of its share."""
+    counts = {tuple(len(each.micro_batches) for each in own) for own in by_share}
+    _require("the mini-steps", len(by_share) == len(shares) and len(counts) == 1)
+    _require("the mini-steps", all(counts.pop()))
+    for own, sizes in zip(by_share, shares, strict=True):
+        batches = [rows for each in own for rows in each.micro_batches]
+        _require("the mini-steps", len(sizes) == 1 and all(batches))
+        _require("the mini-steps", set().union(*batches) == set(range(sizes[0])))
 
 
 def _check_fields(names: tuple[str, ...], partition: SavedPartition) -> None:

@@ -87,6 +87,7 @@ class Delivery:
             first.shares[member.record.share],
             first.totals,
             [step.id for step in steps[1:]],
+            first.mini_steps[member.record.share] if first.mini_steps else None,
         )
         member.session.send(offer)
         if first.id not in member.leases:
@@ -298,7 +299,7 @@ def _recall(member: Member) -> None:
 def _count_alike(steps: list[Step], share: int) -> int:
     """In how many of the first steps a share differs only by its rows, so that one offer serves."""
     first = steps[0]
-    if first.padding or first.totals or first.row_metadata.probabilities:
+    if first.padding or first.totals or first.mini_steps or first.row_metadata.probabilities:
         return 1
     start, sizes = first.bounds[share], first.shares[share]
     for count, step in enumerate(steps):

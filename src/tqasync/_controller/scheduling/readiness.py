@@ -253,6 +253,9 @@ class ReadinessTracker:
             if balance and balance not in self.fields:
                 known = abbreviate(map(show_field, self.fields), len(self.fields))
                 raise TaskFault(f"cannot balance by {show_field(balance)}: it reads only {known}")
+            tag = self._task.config.balance_tag
+            if tag and (problem := unread_balance(self._partition, tag)):
+                raise TaskFault(problem)
 
     def _consider(self, ids: Ids, *, returned: bool = False) -> None:
         """Drop those of these rows that are stale, and pass on those that are ready."""
@@ -373,6 +376,15 @@ def unbalanced(partition: Partition, name: str) -> str | None:
         f"{field or 'other fields'} and so has no lengths: name a ragged field, or "
         "declare this one ragged before its first put"
     )
+
+
+def unread_balance(partition: Partition, name: str) -> str | None:
+    """Why `balance` cannot use this tag, if it is rather a field that the task does not read."""
+    if partition.resolve([name]) is None or not partition.table.rows:
+        return None
+    if partition.tagged(partition.table.live(), [name]).any():
+        return None
+    return f"finds no tag {name!r} in {partition}, and a field in `balance` must be one of `fields`"
 
 
 def _drain(parts: list[Ids]) -> Ids:

@@ -8,7 +8,7 @@ from tqasync import _wire as wire
 from tqasync._controller.feed_interface import is_read, pass_of
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.membership import Member
-from tqasync._controller.scheduling.readiness import unbalanced
+from tqasync._controller.scheduling.readiness import unbalanced, unread_balance
 from tqasync._controller.scheduling.repacking import can_repack, repack
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -161,7 +161,7 @@ class Schedulers:
             self._begin_epoch(session, partition, key)
         elif scheduler.task.config != config:
             scheduler.membership.reset(keep_steps=keeps_steps)
-        tags = (*sampler.needs_tags, *config.totals)
+        tags = (*sampler.needs_tags, *config.tags)
         self._ledger.apply(facts.TaskConfigured(key, config, sampler.whole_groups, tags))
         scheduler = scheduler or self.create(partition, partition.tasks[key])
         if keeps_steps:
@@ -434,6 +434,8 @@ def _check_names(partition: Partition, key: wire.TaskKey, config: wire.TaskConfi
     if (tasks := partition.schema.declared.tasks) and key[1] not in tasks:
         raise ConfigError(f"{partition} has no task {key[1]!r}; it declares {list(tasks)}")
     if config.balance and (problem := unbalanced(partition, config.balance)):
+        raise ConfigError(f"task {key[1]!r} {problem}")
+    if config.balance_tag and (problem := unread_balance(partition, config.balance_tag)):
         raise ConfigError(f"task {key[1]!r} {problem}")
 
 

@@ -4,17 +4,19 @@ The steps keep their rows and the task keeps its sampler, so even random draws g
 have.
 """
 
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._controller.scheduling.planning import arrange, measure
 from tqasync._controller.state import Ledger, Partition, Step, Task, facts
 from tqasync._controller.state.groups import GroupRecord
-from tqasync.samplers._packing import pack
+from tqasync.errors import Error
 
-_SPLIT_PARAMS = ("batch_size", "micro_batch_size", "dp_size", "replicas")
+_SPLIT_PARAMS = ("batch_size", "micro_batch_size", "dp_size", "replicas", "mini_batches", "passes")
 
 
 def can_repack(task: Task, config: wire.TaskConfig) -> bool:
@@ -33,17 +35,22 @@ def repack(ledger: Ledger, partition: Partition, task: Task) -> None:
     """Split the task's steps, which must be whole, as its configuration now asks."""
     config = task.config
     for step in list(task.steps.values()):
-        rows, sizes, lengths = step.open.nonzero()[0].tolist(), None, None
+        rows, sizes, lengths, measures = step.open.nonzero()[0].tolist(), None, None, None
         if task.grouped:
             groups = _by_group(step, rows)
             rows, sizes = list(chain(*groups)), list(map(len, groups))
         if (name := config.balance) and not step.fault:
             field = partition.schema.field_in(step.generation, name)
             counts = step.cells[rows, step.fields.index(name), wire.SIZE]
-            lengths = (counts * (field.shape[0] if field.kind == "dense" else 1)).tolist()
-        order, padding, shares = pack(len(rows), config, sizes, lengths)
+            lengths = counts.astype(np.int64) * (field.shape[0] if field.kind == "dense" else 1)
+        if not step.fault:
+            with suppress(Error):  # which only the tags of a damaged checkpoint can raise
+                measures = measure(task, step.row_metadata.take(rows), lengths)
+        (order, padding, shares), mini_steps = arrange(
+            task, step.ids[rows], sizes, measures, step.mark
+        )
         positions = np.array(rows)[order].tolist()
-        ledger.apply(facts.StepRepacked(task.key, step.id, positions, padding, shares))
+        ledger.apply(facts.StepRepacked(task.key, step.id, positions, padding, shares, mini_steps))
 
 
 def _by_group(step: Step, positions: list[int]) -> list[list[int]]:

@@ -6,7 +6,12 @@ import numpy as np
 
 from tqasync._controller.scheduling.sampler_host import TaskFault
 from tqasync._controller.state import Partition, Slots, Task
-from tqasync._controller.state.bookkeeping import Bookkeeping, read_bytes, repeats_bytes
+from tqasync._controller.state.bookkeeping import (
+    Bookkeeping,
+    mini_steps_bytes,
+    read_bytes,
+    repeats_bytes,
+)
 from tqasync._controller.state.task import READY
 from tqasync._formatting import show_count
 
@@ -43,8 +48,11 @@ class StepSizeLimit:
         nbytes, bookkeeping = read_bytes(rows, fields), self._bookkeeping
         if repeats:
             nbytes += repeats_bytes(repeats, self._task.table, slots)
+        config = self._task.config
+        if config.passes > 1 or config.mini_batches > 1:
+            nbytes += mini_steps_bytes(rows * config.passes, config.mini_steps * config.shares)
         if nbytes <= bookkeeping.ceiling:
             return ""
         what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"
-        remedy = "lower `batch_size`, read fewer fields"
+        remedy = f"lower `batch_size`{' or `passes`' * (config.passes > 1)}, read fewer fields"
         return bookkeeping.too_large(what, nbytes, bookkeeping.ceiling, remedy)

@@ -22,6 +22,7 @@ _CELL: Final = 4 * CELL_WORDS
 _SPARSE_CELL: Final = _CELL + 4
 _READ_ROW, _READ_CELL = 96, 2 * _CELL  # a reader's cells are kept, and encoded as well
 _REPEAT = 128  # the Python objects for a draw or a row of padding, while its step is formed
+_PLANNED_ROW, _MICRO_BATCH = 16, 256  # in the lists of a step's mini-steps
 
 
 class Bookkeeping(Usage):
@@ -75,6 +76,11 @@ def write_bytes(header: WriteHeader) -> int:
 def read_bytes(rows: int, fields: int) -> int:
     """The estimate for a step or a `get`, which has its own copy of its rows' cells."""
     return rows * (_READ_ROW + _READ_CELL * fields)
+
+
+def mini_steps_bytes(rows: int, micro_batches: int) -> int:
+    """What a step's mini-steps add to `read_bytes`, by their sums over all ranks and passes."""
+    return rows * _PLANNED_ROW + micro_batches * _MICRO_BATCH
 
 
 def repeats_bytes(repeats: int, table: Table, slots: Slots) -> int:

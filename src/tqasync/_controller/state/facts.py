@@ -174,6 +174,7 @@ class StepFormed(StepFact, tag="Formed", frozen=True):
     totals: dict[str, int | float] = {}
     fault: wire.ErrorInfo | None = None  # what a member raises instead of beginning the step
     mark: wire.Watermark = wire.Watermark()
+    mini_steps: list[list[wire.MiniStep]] | None = None  # of each share
 
 
 class StepRepacked(StepFact, tag="Repacked", frozen=True):
@@ -182,6 +183,7 @@ class StepRepacked(StepFact, tag="Repacked", frozen=True):
     order: list[int]
     padding: list[int]
     shares: list[list[int]]
+    mini_steps: list[list[wire.MiniStep]] | None = None
 
 
 class StepStarted(StepFact, tag="Started", frozen=True):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync import _wire as wire
-from tqasync._controller.state.bookkeeping import read_bytes
+from tqasync._controller.state.bookkeeping import mini_steps_bytes, read_bytes
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
@@ -50,6 +50,9 @@ class Step:
     acked: set[wire.RankId] = field(default_factory=set)
     consumed: set[int] = field(default_factory=set)
     generation: int = 0  # the schema's when the step was formed, so that all ranks get its types
+    mini_steps: list[list[wire.MiniStep]] | None = None
+    """Those of each share, if the task has any. `shares` then has every share in one piece."""
+
     open: Mask = field(init=False)
     """The positions whose rows this step has yet to finish or return. Padding is never open."""
 
@@ -65,19 +68,31 @@ class Step:
         self.bookkeeping = read_bytes(len(self.ids), len(self.fields))
         if self.kept is not None:  # the capacity counts a row's tags once, and an offer each draw's
             self.bookkeeping += wire.metadata_bytes(self.row_metadata.tags or ())
+        if self.mini_steps:
+            batches = [
+                rows for own in self.mini_steps for each in own for rows in each.micro_batches
+            ]
+            self.bookkeeping += mini_steps_bytes(sum(map(len, batches)), len(batches))
 
     @property
     def is_whole(self) -> bool:
         """Whether the step could be delivered again: no row was returned, dropped or consumed."""
         return not self.consumed and int(self.open.sum()) + len(self.padding) == len(self.ids)
 
-    def repacked(self, order: list[int], padding: list[int], shares: list[list[int]]) -> Self:
+    def repacked(
+        self,
+        order: list[int],
+        padding: list[int],
+        shares: list[list[int]],
+        mini_steps: list[list[wire.MiniStep]] | None,
+    ) -> Self:
         """A copy of a whole step, with the rows at these positions split into other shares."""
         return replace(
             self,
             ids=self.ids[order],
             padding=padding,
             shares=shares,
+            mini_steps=mini_steps,
             cells=self.cells[order],
             row_metadata=self.row_metadata.take(order),
             groups=self.groups and [self.groups[position] for position in order],

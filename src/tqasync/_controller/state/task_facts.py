@@ -61,7 +61,8 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             form_steps(ledger, partition, task, [fact])
         case facts.StepRepacked():
             step = task.steps[fact.step]
-            task.add(repacked := step.repacked(fact.order, fact.padding, fact.shares))
+            repacked = step.repacked(fact.order, fact.padding, fact.shares, fact.mini_steps)
+            task.add(repacked)
             ledger.blobs.pin(repacked.cells)
             ledger.blobs.unpin(step.cells)
         case facts.StepRepeated():
@@ -217,6 +218,7 @@ def form_steps(
             fault=fact.fault,
             mark=fact.mark,
             generation=generation,
+            mini_steps=fact.mini_steps,
         )
         if fact.padding or fact.kept is not None:
             leased.append(slots[start + step.leasing(step.open.nonzero()[0])])

@@ -47,6 +47,11 @@ _transport: ContextVar[asyncio.Transport | None] = ContextVar("transport", defau
 """The transport of that connection, which aiohttp's WebSocket does not show."""
 
 
+def current_transport() -> asyncio.Transport | None:
+    """The transport of this task's latest request. A body's generator gets that of its own."""
+    return _transport.get()
+
+
 class Credentials(TypedDict):
     headers: dict[str, str]
     ssl: aiohttp.Fingerprint | bool

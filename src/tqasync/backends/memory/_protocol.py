@@ -9,7 +9,7 @@ over HTTP. A body, like the answer to a `SmallGet`, is the bytes and then their 
 import asyncio
 import hmac
 import socket
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from enum import IntEnum
 from struct import Struct
 from typing import Annotated, TypeAlias
@@ -19,6 +19,7 @@ from aiohttp import StreamReader
 from xxhash import xxh3_64
 
 from tqasync._hosting import UnitInfo
+from tqasync._net.bodies import BodyReader, write_body
 from tqasync.backends.memory._arena import LARGE
 
 GREETING = Struct("32s64p")  # the key, the writer
@@ -29,7 +30,6 @@ MAX_LOCATED = 1024  # blobs in one request, so that it and its reply fit in a so
 DIGEST_SIZE = 8
 MAX_SMALL_GET = 2 << 20
 MAX_SMALL_REQUEST = LARGE + (64 << 10)
-_PIECE = 1 << 20
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Spans: TypeAlias = list[tuple[str, _Natural, _Natural]]
@@ -84,53 +84,34 @@ async def receive_exactly(sock: socket.socket, size: int) -> bytes:
     return data
 
 
-async def with_digest(buffers: Iterable[memoryview]) -> AsyncIterator[memoryview | bytes]:
-    """Stream the buffers as an HTTP body, followed by their digest."""
-    digest = xxh3_64()
-    for piece in _pieces(buffers):
-        digest.update(piece)
-        yield piece
-    yield digest.digest()
+async def with_digest(
+    buffers: Iterable[memoryview],
+    transport: asyncio.Transport | None = None,
+    is_intact: Callable[[], bool] = lambda: True,
+) -> AsyncIterator[memoryview | bytes]:
+    """Stream the buffers as an HTTP body, followed by their digest.
 
-
-def _pieces(buffers: Iterable[memoryview]) -> Iterator[memoryview | bytes]:
-    """Cut large buffers and join small ones, so that each write is worth its system call.
-
-    A small buffer is copied before the next piece is yielded, so its blob may then be moved.
+    What goes straight to the `transport` is not yielded. Unless the buffers are intact at the end,
+    the digest is a wrong one.
     """
-    small: list[memoryview] = []
-    size = 0
-    for buffer in buffers:
-        if len(buffer) <= LARGE:
-            small.append(buffer)
-            size += len(buffer)
-            if size < _PIECE // 2:
-                continue
-        if small:
-            yield b"".join(small)
-            small, size = [], 0
-        if len(buffer) > LARGE:
-            yield from (buffer[at : at + _PIECE] for at in range(0, len(buffer), _PIECE))
-    if small:
-        yield b"".join(small)
+    digest = xxh3_64()
+    async for piece in write_body(buffers, transport, digest.update):
+        yield piece
+    yield digest.digest() if is_intact() else bytes(byte ^ 1 for byte in digest.digest())
 
 
-async def receive(body: StreamReader, buffers: Iterable[memoryview]) -> bool:
-    """Fill the buffers from a body, and say whether it was whole and matched its digest."""
-    digest, expected = xxh3_64(), bytearray(DIGEST_SIZE)
-    trailer, chunk = memoryview(expected), memoryview(b"")
-    for buffer in (*buffers, trailer):
-        filled = 0
-        while filled < len(buffer):
-            if not chunk:
-                data, boundary = await body.readchunk()
-                # The body of a request that has none reports a boundary for ever.
-                if not data and (not boundary or body.at_eof()):
-                    return False
-                chunk = memoryview(data)
-            part, chunk = chunk[: len(buffer) - filled], chunk[len(buffer) - filled :]
-            buffer[filled : filled + len(part)] = part
-            filled += len(part)
-            if buffer is not trailer:
-                digest.update(part)
-    return digest.digest() == expected
+async def receive(
+    body: StreamReader,
+    length: int | None,
+    transport: asyncio.Transport | None,
+    buffers: Sequence[memoryview],
+) -> bool:
+    """Fill the buffers from a body, and say whether it was whole and matched its digest.
+
+    `length` is the message's Content-Length, and `transport` its connection.
+    """
+    is_as_sent = length == sum(map(len, buffers)) + DIGEST_SIZE  # a proxy may have compressed it
+    digest, expected = xxh3_64(), memoryview(bytearray(DIGEST_SIZE))
+    with BodyReader(body, length or 0, transport if is_as_sent else None) as reader:
+        is_whole = await reader.fill(buffers, digest.update) and await reader.fill([expected])
+    return is_whole and digest.digest() == expected

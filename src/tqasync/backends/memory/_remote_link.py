@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -91,9 +91,12 @@ class RemoteLink:
         if size > LARGE and not overcommit and footprint(size) > await self._room(within):
             raise unit_full(size)
         path = f"/blobs/put?writer={self._writer}&size={size}&overdraw={overcommit:d}&key={key}"
-        async with self._request(
-            path, with_digest(buffers), within, size + DIGEST_SIZE
-        ) as response:
+
+        async def body() -> AsyncIterator[memoryview | bytes]:
+            async for piece in with_digest(buffers, http.current_transport()):
+                yield piece
+
+        async with self._request(path, body(), within, size + DIGEST_SIZE) as response:
             return await response.text()
 
     async def get(self, reads: Sequence[Read]) -> None:
@@ -107,7 +110,9 @@ class RemoteLink:
             is_intact = _scatter(await self._pipeline.request(small), reads, size)
         else:
             async with self._request("/blobs/get", msgpack.encode(spans), within) as response:
-                is_intact = await receive(response.content, [read.into for read in reads])
+                transport = response.connection.transport if response.connection else None
+                body, into = response.content, [read.into for read in reads]
+                is_intact = await receive(body, response.content_length, transport, into)
         if not is_intact:
             raise DataLost(
                 f"bytes from the unit at {self._address.endpoint} fail their checksum: "

@@ -256,7 +256,8 @@ class UnitServer:
         address = self._unit.allocate(int(size), NO_WRITER, overcommit=overcommit)
         self._uploads[done] = writer
         try:
-            if not await protocol.receive(request.content, [self._unit.arena.payload(address)]):
+            body, into = request.content, [self._unit.arena.payload(address)]
+            if not await protocol.receive(body, request.content_length, request.transport, into):
                 raise DataLost(_DAMAGED)
         except BaseException:
             self._unit.free(address)
@@ -279,14 +280,13 @@ class UnitServer:
     async def _get(self, request: web.Request) -> web.StreamResponse:
         download = Download(self._unit, decode(_RANGES, await request.read()))
         response = web.StreamResponse()
-        response.content_length = left = download.nbytes + protocol.DIGEST_SIZE
+        response.content_length = download.nbytes + protocol.DIGEST_SIZE
         with suppress(ConnectionError):
             await response.prepare(request)
-            async for piece in protocol.with_digest(download):
-                left -= len(piece)
-                # A blob that was freed meanwhile may have changed: corrupt the digest.
-                intact = left or download.is_intact()
-                await response.write(piece if intact else bytes(byte ^ 1 for byte in piece))
+            # A blob that was freed meanwhile may have changed.
+            pieces = protocol.with_digest(download, request.transport, download.is_intact)
+            async for piece in pieces:
+                await response.write(piece)
         return response
 
     async def _delete(self, request: web.Request) -> web.Response:

@@ -1,6 +1,7 @@
 """`keep_dropped`: which rows are kept, with what reason, and how they give way."""
 
 import pickle
+import re
 from contextlib import suppress
 
 import pytest
@@ -93,6 +94,16 @@ async def test_an_exception_that_leaves_a_stream_is_the_error(tq, rank):
             await anext(rows)
             raise OverflowError("the loss")
     assert await dropped(tq) == [(7, Drop("update", "failed", "OverflowError: the loss"))]
+
+
+async def test_a_consumer_that_gives_no_error_is_named_instead(tq):
+    await tq.declare("train", tasks=["update"], keep_dropped=1)
+    await tq.put("train", {"x": [7]})
+    rows = stream(tq, max_deliveries=1)
+    await anext(rows)
+    await rows.aclose()
+    [(_, drop)] = await dropped(tq)
+    assert re.fullmatch("a consumer in process .* left with rows that it had not acked", drop.error)
 
 
 async def test_an_exception_that_leaves_a_group_is_the_error_of_its_rows_and_its_prompt(tq):

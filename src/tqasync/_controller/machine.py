@@ -395,7 +395,8 @@ class StateMachine:
 
     def _get_status(self, session: Session, request: wire.GetStatus) -> wire.Reply | None:
         self._advance()
-        self._limiter.trim_dropped()
+        if self.ledger.bookkeeping.dropped:
+            self._limiter.trim_dropped()
         return self.monitor.answer(session, request)
 
     def _write(self, session: Session, request: wire.Reserve | wire.Write) -> None:

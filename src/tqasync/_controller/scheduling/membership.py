@@ -356,7 +356,8 @@ class Membership:
         if cohort.size is None:
             self.retire_cleared()
         elif lost or self.rowwise or member.has_consumed:
-            self._break(member, lost or "left with a step partly consumed", error)
+            how = "a step partly consumed" if member.has_consumed else "rows that it had not acked"
+            self._break(member, lost or f"left with {how}", error)
         elif not (cohort.members or self.task.config.lockstep or cohort in self.held):
             self.undo([step for step in self.task.steps_in(cohort.name) if not step.acked])
         self.undo_cleared()

@@ -1,7 +1,8 @@
 """Measure what staleness buys, and how close tqasync comes to a queue that costs nothing.
 
 Rollouts and training steps are sleeps. The nth group to be admitted has the same durations in the
-real run and in the event simulation.
+real run and in the event simulation. A second table shows how far each `on_stale` selects against
+long rollouts.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import tqasync
+from benchmarks import length_bias
 from benchmarks.controller import serve
 
 MEDIAN_S, SIGMA = 0.2, 1.0
@@ -29,7 +31,7 @@ GROUPS, GROUP_SIZE = 16, 8
 TRAIN_S = 0.2
 TOKENS = 512
 STEPS = {0: 6, 1: 20, 4: 60}  # by staleness; each run takes about 20 s
-LIMIT = 0.05
+LIMIT, BIAS_LIMIT = 0.05, 0.02
 
 READY, GO = 1, 2  # versions of an empty partition, by which the two processes start together
 TIMEOUT_S = 60
@@ -139,39 +141,78 @@ async def warm_up(address: str) -> None:
         await tq.get(await tq.put("warm-up", {"ids": [torch.arange(TOKENS)]}))
 
 
+def new_table(*titles: str) -> Table:
+    return Table(*(Column(title, justify="right") for title in titles), "", box=box.MARKDOWN)
+
+
+def compare_rates(address: str, steps: int | None, seed: int) -> tuple[Table, bool]:
+    """A table of the real and the simulated rates, and whether a target was missed."""
+    table = new_table(
+        "staleness", "steps", "steps/s", "simulated", "idle", "simulated", "gap", "target"
+    )
+    missed = False
+    for staleness, default in STEPS.items():
+        ideal = simulate(staleness, steps or default, durations(seed))
+        real = measure(address, staleness, ideal.steps, durations(seed))
+        gap = 1 - real.rate / ideal.rate
+        missed |= (slow := abs(gap) > LIMIT)
+        table.add_row(
+            str(staleness),
+            str(ideal.steps),
+            *(f"{run.rate:.3f}" for run in (real, ideal)),
+            *(f"{run.idle:.1%}" for run in (real, ideal)),
+            f"{gap:.1%}",
+            f"within {LIMIT:.0%}",
+            "MISSED" if slow else "met",
+        )
+    return table, missed
+
+
+def compare_lengths(address: str, steps: int | None, seed: int) -> tuple[Table, bool]:
+    """A table of the mean lengths under each `on_stale`, and whether a target was missed."""
+    table = new_table(
+        "on_stale", "mean trained", "mean of all", "bias", "stale", "steps/s", "target"
+    )
+    missed = False
+    for on_stale in ("drop", "retry", "wait"):
+        run = asyncio.run(length_bias.measure(address, on_stale, steps or length_bias.STEPS, seed))
+        verdict = []
+        if on_stale == "wait":
+            missed = abs(run.bias) > BIAS_LIMIT
+            verdict = [f"within {BIAS_LIMIT:.0%}", "MISSED" if missed else "met"]
+        table.add_row(
+            on_stale,
+            f"{run.trained:.0f}",
+            f"{run.generated:.0f}",
+            f"{run.bias:+.1%}",
+            f"{run.stale_share:.1%}",
+            f"{run.steps_per_second:.2f}",
+            *verdict,
+        )
+    return table, missed
+
+
 def main() -> int:
+    parts = {"rates": compare_rates, "lengths": compare_lengths}
     parser = argparse.ArgumentParser("python -m benchmarks.staleness", description=__doc__)
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
-    parser.add_argument("--steps", type=int, help="at each staleness; by default 6, 20 and 60")
+    parser.add_argument("--only", choices=parts, help="measure one table")
+    parser.add_argument("--steps", type=int, help="in each run; by default from 6 to 60")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.steps is not None and options.steps < 1:
         parser.error("--steps must be at least 1")
     torch.set_num_threads(1)
 
-    titles = ("staleness", "steps", "steps/s", "simulated", "idle", "simulated", "gap", "target")
-    table = Table(*(Column(title, justify="right") for title in titles), "", box=box.MARKDOWN)
-    missed = False
+    any_missed = False
     with serve() as controller:
         asyncio.run(warm_up(controller.address))
         gc.freeze()  # a collection of all that torch has imported pauses a client for a whole step
-        for staleness, default in STEPS.items():
-            steps = options.steps or default
-            ideal = simulate(staleness, steps, durations(options.seed))
-            real = measure(controller.address, staleness, steps, durations(options.seed))
-            gap = 1 - real.rate / ideal.rate
-            missed |= (slow := abs(gap) > LIMIT)
-            table.add_row(
-                str(staleness),
-                str(steps),
-                *(f"{run.rate:.3f}" for run in (real, ideal)),
-                *(f"{run.idle:.1%}" for run in (real, ideal)),
-                f"{gap:.1%}",
-                f"within {LIMIT:.0%}",
-                "MISSED" if slow else "met",
-            )
-    Console(width=140).print(table)
-    return int(options.check and missed)
+        for name in [options.only] if options.only else parts:
+            table, missed = parts[name](controller.address, options.steps, options.seed)
+            Console(width=140).print(table)
+            any_missed |= missed
+    return int(options.check and any_missed)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ SIGNATURES = {
     "sources.megatron": "(prefix, seq_length=None, *, cache_dir=None, storage_options=None)",
     "Queue.declare": (
         "(partition, *, tasks=None, ragged=None, dtypes=None, producers=None, capacity=None, "
-        "max_staleness=None, groups_per_version=None, keep_dropped=None, timeout=None)"
+        "max_staleness=None, groups_per_version=None, on_stale=None, paced_by=None, "
+        "keep_dropped=None, timeout=None)"
     ),
     "Queue.put": (
         "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "

@@ -182,6 +182,12 @@ class Declaration(Struct, frozen=True):
     max_staleness: int | None = field(name="max_staleness", default=None)
     groups_per_version: int | None = field(name="groups_per_version", default=None)
     keep_dropped: int | None = field(name="keep_dropped", default=None)
+    on_stale: Literal["drop", "retry", "wait"] | None = field(name="on_stale", default=None)
+    paced_by: str | None = field(name="paced_by", default=None)
+
+    def is_trainer(self, task: str, *, grouped: bool) -> bool:
+        """Whether a task is `paced_by`, or else samples groups, or is the only one."""
+        return task == self.paced_by if self.paced_by else grouped or self.tasks == (task,)
 
 
 class Schema(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from tensordict import TensorDict
@@ -96,6 +96,8 @@ class Queue:
         capacity: int | str | None = None,
         max_staleness: int | None = None,
         groups_per_version: int | None = None,
+        on_stale: Literal["drop", "retry", "wait"] | None = None,
+        paced_by: str | None = None,
         keep_dropped: int | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -113,6 +115,10 @@ class Queue:
             capacity: A bound on its bytes, such as "64MB", within the queue's capacity.
             max_staleness: No step starts with a row that is more versions old than this.
             groups_per_version: How many groups `group` admits for each version.
+            on_stale: "drop", the default, drops a stale group. "retry" also delivers its prompt
+                again. "wait" has steps take, and wait for, the groups that would go stale.
+            paced_by: The task that trains on the groups, if others sample groups too. Admission
+                and `on_stale` count its steps.
             keep_dropped: Keep so many of the latest dropped rows for `find`, in room that no write
                 needs.
             timeout: Seconds to wait for the controller.
@@ -129,6 +135,8 @@ class Queue:
             capacity=None if capacity is None else parse_size(capacity),
             max_staleness=checks.integer_or_none("max_staleness", max_staleness, least=0),
             groups_per_version=checks.integer_or_none("groups_per_version", groups_per_version),
+            on_stale=checks.one_of("on_stale", on_stale, ("drop", "retry", "wait", None)),
+            paced_by=None if paced_by is None else checks.name("paced_by", paced_by),
             keep_dropped=checks.integer_or_none("keep_dropped", keep_dropped, least=0) or None,
         )
         name = _partition(partition)

@@ -174,6 +174,8 @@ def check_declare(ledger: Ledger, request: wire.Declare) -> None:
 
 def _check_declaration(limits: Limits, declared: Declaration, partition: Partition | None) -> None:
     check_names(limits, "task", declared.tasks)
+    if declared.paced_by is not None:
+        check_name(limits, "task", declared.paced_by)
     old = (partition.schema if partition else _NO_SCHEMA).declared
     fields = {*old.ragged, *old.dtypes, *declared.ragged, *declared.dtypes}
     check_fields(limits, list(fields))
@@ -301,25 +303,42 @@ def check_config_numbers(config: wire.TaskConfig) -> None:
         raise malformed("a stream without a rank has a dp_size or replicas")
 
 
-def check_group_task(
-    partition: Partition, declared: Declaration, name: str, config: wire.TaskConfig
+def check_pacing(
+    partition: Partition,
+    declared: Declaration,
+    name: str,
+    config: wire.TaskConfig,
+    *,
+    grouped: bool,
 ) -> None:
-    """Check that a task which samples groups suits `groups_per_version`.
-
-    Only one task may sample groups, and the groups of one version must fill its step.
-    """
-    if (limit := declared.groups_per_version) is None:
+    """Check that a task suits `groups_per_version` and `on_stale`, which need one trainer."""
+    limit, on_stale = declared.groups_per_version, declared.on_stale
+    if declared.is_trainer(name, grouped=grouped):
+        if grouped and limit is not None and config.step_size > limit:
+            raise ConfigError(
+                f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
+                f"groups_per_version={limit}: raise that, or lower batch_size"
+            )
+        if on_stale == "wait" and config.sampler != "group":
+            raise ConfigError(
+                f"{partition} has on_stale='wait', which chooses the groups of each step, so task "
+                f"{name!r} needs sampler='group', not {config.sampler!r}"
+            )
+    is_selective = on_stale in ("retry", "wait")
+    if declared.paced_by or not (limit or is_selective):
         return
-    if config.step_size > limit:
-        raise ConfigError(
-            f"a step of task {name!r} needs {config.step_size} groups, but {partition} has "
-            f"groups_per_version={limit}: raise that, or lower batch_size"
-        )
-    if others := {key[1] for key, task in partition.tasks.items() if task.grouped} - {name}:
-        raise ConfigError(
-            f"{partition} has groups_per_version, which counts the groups of one task, but both "
-            f"{name!r} and {min(others)!r} sample groups: let the other stage read rows"
-        )
+    what = f"on_stale={on_stale!r}" if is_selective else "groups_per_version"
+    counts = f"{partition} has {what}, which counts the groups of one task"
+    advice = "name the trainer with declare(paced_by=...)"
+    others = {key[1]: task.grouped for key, task in partition.tasks.items() if key[1] != name}
+    if grouped and any(others.values()):
+        other = min(other for other, is_grouped in others.items() if is_grouped)
+        raise ConfigError(f"{counts}, but both {name!r} and {other!r} sample groups: {advice}")
+    if is_selective and not grouped and declared.tasks != (name,):
+        if not declared.tasks:
+            raise ConfigError(f"{counts}, and {name!r} may or may not be that one: {advice}")
+        if not any(others.get(other, True) for other in declared.tasks if other != name):
+            raise ConfigError(f"{counts}, but none of its tasks samples groups: {advice}")
 
 
 def _check_task(limits: Limits, key: wire.TaskKey, config: wire.TaskConfig) -> None:

@@ -26,7 +26,9 @@ def describe_unacked(scheduler: TaskScheduler) -> str | None:
 def describe_unusable(scheduler: TaskScheduler) -> Iterator[str]:
     """Say why the rows that were put make no step: incomplete groups, or the sampler's rule."""
     groups = scheduler.partition.groups
-    if scheduler.task.grouped and (filling := groups.filling):
+    if awaited := explain.describe_awaited_groups(scheduler):
+        yield awaited
+    elif scheduler.task.grouped and (filling := groups.filling):
         by_age = chain(groups.running.values(), islice(groups.sized.values(), _GROUPS_SEARCHED))
         oldest = next((group for group in by_age if group in filling), next(iter(filling)))
         state = f"has {oldest.live} of its {oldest.size} rows" if oldest.size else "is still open"

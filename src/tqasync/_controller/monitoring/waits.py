@@ -65,6 +65,9 @@ def awaited(scheduler: TaskScheduler) -> str:
     if partition.sealed:
         if not task.count(WAITING):
             return OTHER_CONSUMERS
+    elif awaited_groups := scheduler.awaited_groups():
+        if not awaited_groups[0].complete:
+            return NEW_ROWS
     elif _untaken(scheduler) < task.config.step_size:
         return NEW_ROWS
     fields = scheduler.readiness.fields if scheduler.readiness else None
@@ -100,6 +103,5 @@ def oldest_waiting(task: Task) -> Iterator[tuple[int, Mapping[str, Any]]]:
 def _untaken(scheduler: TaskScheduler) -> int:
     """The rows, or the complete groups, that the task has yet to take, ready or not."""
     task, groups = scheduler.task, scheduler.partition.groups
-    if task.grouped:
-        return len(groups.waiting) - len(groups.filling)
-    return task.table.rows - task.count(LEASED) - task.count(SETTLED)
+    rows = task.table.rows - task.count(LEASED) - task.count(SETTLED)
+    return min(len(groups.waiting) - len(groups.filling), rows) if task.grouped else rows

@@ -196,7 +196,7 @@ def _save_groups(
 ) -> snapshot.SavedGroups:
     groups = partition.groups
     every = {*of_rows, *groups.running.values(), *groups.sized.values()}
-    every.update(groups.filling, groups.waiting, groups.started)
+    every.update(groups.filling, groups.waiting, groups.started, groups.with_prompt.values())
     for task in partition.tasks.values():
         every.update(group for step in task.steps.values() for group in step.groups or ())
     return snapshot.SavedGroups.of(

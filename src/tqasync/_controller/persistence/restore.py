@@ -14,7 +14,7 @@ from tqasync._controller.persistence import snapshot
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
-from tqasync._controller.state import Ledger, facts
+from tqasync._controller.state import Ledger, facts, prompts
 from tqasync._controller.state.cells import Entries
 from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
@@ -52,6 +52,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
         _load_partition(ledger.partitions[partition.name], partition)
         if partition.schema.declared.keep_dropped:
             ledger.keeping_dropped[partition.name] = ledger.partitions[partition.name]
+    prompts.link(ledger.partitions)
     ledger.feeds.adopt(saved.feeds, [partition.name for partition in saved.partitions])
     ledger.being_fed |= dict.fromkeys(saved.feeds.records)
 
@@ -106,6 +107,10 @@ def _load_groups(saved: snapshot.SavedGroups, by_id: GroupsById) -> GroupRegistr
     )
     groups.dropped = OrderedDict.fromkeys(saved.dropped)
     groups.emptied = OrderedDict.fromkeys(saved.emptied)
+    groups.with_prompt = {id: group for id, group in by_id.items() if group.prompt}
+    groups.filtered = {group for group in by_id.values() if group.filtered and group.live}
+    groups.review(by_id.values())
+    groups.recheck_filtered()
     return groups
 
 

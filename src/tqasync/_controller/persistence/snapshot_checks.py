@@ -138,6 +138,8 @@ def _check_groups(partition: SavedPartition, next_row: int) -> None:
         _require("the groups", here == [group.id] * live[group.id] and len(here) == group.live)
         _require("the groups", saved.first_id <= group.id <= saved.last_id)
         _check_group(group, next_row)
+    prompts = (group.prompt for group in saved.all if group.prompt)
+    _require("the prompts", all(prompt.partition == partition.name for prompt in prompts))
     _require("the groups", all(by_id[id].size is None for id in saved.running))
     _require("the groups", all(by_id[id].size for id in saved.sized))
     _require("the groups", set(saved.emptied) <= {by_id[id].key for id in saved.sized})
@@ -147,7 +149,8 @@ def _check_group(group: GroupRecord, next_row: int) -> None:
     ordered = group.ids == sorted(set(group.ids)) and all(0 <= id < next_row for id in group.ids)
     aged = not group.ids if group.oldest is None else 0 <= group.oldest < 2**63
     fits = group.size is None or group.size >= len(group.ids)
-    _require("the groups", ordered and aged and fits)
+    _require("the groups", ordered and aged and fits and 0 <= (group.admitted or 0) < 2**63)
+    _require("the prompts", not group.prompt or all(0 <= id < next_row for id in group.prompt.ids))
 
 
 def _check_task(task: SavedTask, partition: SavedPartition, saved: Snapshot) -> None:
@@ -167,7 +170,9 @@ def _check_task(task: SavedTask, partition: SavedPartition, saved: Snapshot) -> 
     _check_progress(task, saved)
     order = [step.id for step in task.steps]
     _require("the steps", order == sorted(set(order)))
-    leased = [np.empty(0, np.int64)]
+    groups = (group for each in saved.partitions for group in each.groups.all)
+    prompts = (group.prompt for group in groups if group.prompt and group.prompt.task == task.key)
+    leased = [np.array([id for prompt in prompts for id in prompt.ids], np.int64)]
     for step in task.steps:
         _check_step(step, task, partition, saved)
         leased.append(step.ids[step.open if step.kept is None else step.open & ~step.kept])

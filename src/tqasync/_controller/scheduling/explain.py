@@ -8,7 +8,7 @@ from tqasync._controller.scheduling.membership import Cohort, Member, Membership
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Partition, Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, Task
-from tqasync._formatting import abbreviate, show_rows
+from tqasync._formatting import abbreviate, show_count, show_rows
 from tqasync._schema import show_field
 from tqasync._wire import RankId, TaskConfig
 from tqasync.errors import NotFound
@@ -49,7 +49,7 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
     if task.grouped and (filling := partition.groups.filling):
         keys = abbreviate(sorted(repr(group.key) for group in filling), len(filling), limit=4)
         counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
-    if leased := task.count(LEASED):
+    if leased := task.count(LEASED) - len(task.held_prompts):
         counts.append(f"{leased} leased and not yet acked")
     counted = "groups, and of its rows" if task.grouped else "rows"
     reasons = [f"{task} needs {task.config.step_size} {counted}: {', '.join(counts)}"]
@@ -60,6 +60,7 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         )
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
+    reasons += filter(None, [describe_held_prompts(task), describe_awaited_groups(scheduler)])
     if reason := describe_sampler(scheduler):
         reasons.append(reason)
     if not partition.admits_groups:
@@ -75,6 +76,35 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         reasons += filter(None, [describe_fields(partition), *hints])
     reasons.append(supply or _describe_seal(partition))
     return "; ".join(reasons)
+
+
+def describe_held_prompts(task: Task) -> str | None:
+    """Say for what a task's held prompts wait, if it has any."""
+    if not task.held_prompts:
+        return None
+    name = next(iter(task.held_prompts.values())).partition
+    return (
+        f"on_stale='retry' holds {show_count(len(task.held_prompts), 'prompt')} until partition "
+        f"{name!r} has trained on their groups, or is sealed"
+    )
+
+
+def describe_awaited_groups(scheduler: TaskScheduler) -> str | None:
+    """Name the groups for which a step waits under `on_stale="wait"`, if it does."""
+    if not (groups := scheduler.awaited_groups()):
+        return None
+    first = groups[0]
+    if first.complete:
+        state = "lacks a field or a tag"
+    elif first.size:
+        state = f"has {first.live} of its {first.size} rows: put the rest, or call drop_group"
+    else:
+        state = "is still open: give groups a deadline, or call drop_group if it hangs"
+    keys = abbreviate((repr(group.key) for group in groups), len(groups), limit=4)
+    return (
+        f"on_stale='wait' has the step wait for groups that would go stale ({keys}), of which "
+        f"group {first.key!r}, of version {first.version}, {state}"
+    )
 
 
 def describe_sampler(scheduler: TaskScheduler) -> str | None:
@@ -193,10 +223,13 @@ def describe_admission(partition: Partition) -> str:
     """Why a partition admits no group."""
     groups = partition.groups
     running = len(groups.waiting.intersection(groups.running.values()))
+    declared = partition.schema.declared
+    each = f", {declared.groups_per_version} for each version" * (declared.on_stale == "wait")
     counts = (
         f"{partition} admits no group, since all {partition.admission_slots} places are taken at "
         f"version {partition.version}: {running} running, {len(groups.waiting) - running} waiting "
         f"for a step, and {len(groups.started)} in started steps, which set_version frees"
+        f"{each}"
     )
     oldest = next((group for group in groups.running.values() if group in groups.waiting), None)
     if oldest is None or oldest.owner is None:

@@ -7,7 +7,9 @@ from itertools import islice
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import is_read, pass_of
 from tqasync._controller.scheduling import explain
+from tqasync._controller.scheduling.filtering import drop_filtered
 from tqasync._controller.scheduling.membership import Member
+from tqasync._controller.scheduling.prompts import PromptHandler
 from tqasync._controller.scheduling.readiness import unbalanced, unread_balance
 from tqasync._controller.scheduling.repacking import can_repack, repack
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
@@ -15,7 +17,7 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Action, Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
-from tqasync._controller.validation import check_group_task, malformed
+from tqasync._controller.validation import check_pacing, malformed
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
 from tqasync.protocols import SamplerFactory
 
@@ -30,6 +32,7 @@ class Schedulers:
         self._ledger = ledger
         self._find_sampler = find_sampler
         self._schedulers: dict[str, dict[wire.TaskKey, TaskScheduler]] = {}
+        self.prompts = PromptHandler(ledger, self.find)
         self._in_use: dict[TaskScheduler, None] = {}
         """Every scheduler that a session's end may concern, and some that none does any more."""
 
@@ -176,8 +179,8 @@ class Schedulers:
         """Raise unless a task can follow this configuration, and return a sampler for it."""
         _check_names(partition, key, config)
         sampler = self.sampler_for(partition, config)
-        if sampler.whole_groups:
-            check_group_task(partition, partition.schema.declared, key[1], config)
+        declared = partition.schema.declared
+        check_pacing(partition, declared, key[1], config, grouped=sampler.whole_groups)
         if scheduler := self.find(key):
             self._check_config(scheduler, config)
         return sampler
@@ -403,8 +406,24 @@ class Schedulers:
             freed = partition.freed
             for scheduler in schedulers:
                 scheduler.advance()
+            has_rules = partition.schema.declared.on_stale or partition.groups.awaited_filtered
+            if has_rules and self._advance_groups(partition, schedulers):
+                freed = None
         if partition.sealed and (stuck := [each for each in schedulers if _lacks_fields(each)]):
             self._report_stranded(partition, stuck)
+
+    def _advance_groups(self, partition: Partition, schedulers: list[TaskScheduler]) -> bool:
+        """Apply the rules for groups that span tasks. Returns whether anything changed."""
+        if drop_filtered(self._ledger, partition) | self.prompts.review(partition):
+            return True
+        if self.prompts.drains(partition):
+            if any(each.form_short_step(is_tail=True) for each in schedulers):
+                return True
+            return self.prompts.settle_if_acks_await_the_end(partition, schedulers)
+        if partition.groups.running or not any(each.awaited_groups() for each in schedulers):
+            return False
+        # The trainer waits for a finished group, which a stage may be keeping for a full step.
+        return any(each.form_short_step(is_tail=False) for each in schedulers if each.is_stage)
 
     def _report_stranded(self, partition: Partition, stuck: list[TaskScheduler]) -> None:
         """Fail the requests that wait for fields which no declared task is left to write."""
@@ -445,6 +464,8 @@ def _has_leases(task: Task) -> bool:
 
 def _is_idle(task: Task) -> bool:
     """Whether an epoch has no member, and keeps no step for some of its ranks alone."""
+    if task.held_prompts:
+        return False
     if task.member_records or (task.steps and task.config.replicas is None):
         return False
     size = (task.config.replicas or 0) * task.config.shares

@@ -45,6 +45,7 @@ from tqasync import _wire as wire
 from tqasync._controller.feed_interface import step_fields
 from tqasync._controller.scheduling.acks import AckHandler
 from tqasync._controller.scheduling.delivery import Delivery
+from tqasync._controller.scheduling.expiry import ExpiryPlanner
 from tqasync._controller.scheduling.lease_timers import LeaseTimers
 from tqasync._controller.scheduling.locality import TaskLocality
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership
@@ -55,6 +56,7 @@ from tqasync._controller.scheduling.sampler_host import CheckedSampler, Choice, 
 from tqasync._controller.scheduling.step_size import StepSizeLimit
 from tqasync._controller.sessions import LikeWaits, ParkedRequest, Session
 from tqasync._controller.state import Ledger, Partition, facts
+from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord, Step, Task
 from tqasync.errors import ConfigError, Error
 from tqasync.protocols import Request
@@ -77,7 +79,10 @@ class TaskScheduler:
         self._size_limit = StepSizeLimit(ledger.bookkeeping, partition, task)
         self._planner = StepPlanner(partition, task, self._size_limit)
         self.replay_buffer = ReplayBuffer(partition, self.membership)
+        self._expiry = ExpiryPlanner(partition, task)
         self.readiness: ReadinessTracker | None = None
+        self.expects_retries = False
+        """Whether its rows are the prompts of groups that may be retried."""
 
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
@@ -160,6 +165,19 @@ class TaskScheduler:
             self._warn(text)
         return True
 
+    def form_short_step(self, *, is_tail: bool) -> bool:
+        """Form a step of the ready rows for an idle member. Returns whether anything changed.
+
+        With `is_tail` it waits for rows that lack fields, and follows `tail`, as after a seal.
+        """
+        if not (self.idle and self.task.count(READY)) or (is_tail and self.task.count(WAITING)):
+            return False
+        try:
+            return self._form_steps(short=True, is_tail=is_tail)
+        except TaskFault as fault:
+            self.fail(fault)
+            return True
+
     def advance(self) -> None:
         """Form, offer and begin all the steps that can be. A `TaskFault` fails the task."""
         try:
@@ -184,6 +202,8 @@ class TaskScheduler:
             if self.membership.held and self.membership.stop_holding():
                 continue
             if delivery.undo_outdated():
+                continue
+            if task.grouped and task.unstarted and self._undo_overtaken():
                 continue
             if dirty:
                 members = list(dirty)
@@ -277,7 +297,7 @@ class TaskScheduler:
 
     # The whole task. Each of these says whether it changed anything.
 
-    def _form_steps(self) -> bool:
+    def _form_steps(self, *, short: bool = False, is_tail: bool = False) -> bool:
         """Ask the sampler for a step, or for several, for the member that needs one most."""
         member = next(iter(self._overdue or self.idle or self._prefetching), None)
         if member is None or self.readiness is None or self.readiness.fields is None:
@@ -292,7 +312,7 @@ class TaskScheduler:
         last = self._complete and (
             member in self.idle or not (config.tail == "drop" or sampler.limits_rate)
         )
-        flush = member in self._overdue or (member in self.idle and self._holds_up_groups)
+        flush = short or member in self._overdue or (member in self.idle and self._holds_up_groups)
         size, fields, ready = config.step_size, len(self.readiness.fields), task.count(READY)
         if sampler.awaits_full_steps and ready < (1 if last or flush else size):
             return False
@@ -307,9 +327,12 @@ class TaskScheduler:
         )
         if sampler.locality:
             sampler.locality.serve(member, self.members.values())
-        while (choice := sampler.select(task, request)) is None and count > 1:
-            count //= 2  # since a shuffle holds back a window that is not yet whole
-            request = replace(request, size=count * size)
+        if task.grouped and self._expiry.applies():
+            choice = self._expiry.select(sampler, request)
+        else:
+            while (choice := sampler.select(task, request)) is None and count > 1:
+                count //= 2  # since a shuffle holds back a window that is not yet whole
+                request = replace(request, size=count * size)
         if choice is None:
             if last and (left := task.count(READY)):
                 raise sampler.fault(f"neither selects nor drops the last {left} rows")
@@ -319,7 +342,7 @@ class TaskScheduler:
         for reason, rows in choice.dropped.items():
             self._ledger.apply(facts.RowsDropped(task.key, rows, reason))
             choice = choice._replace(slots=task.table.slots_of(choice.ids))
-        if last and config.tail == "drop" and choice.size < config.step_size:
+        if (last or is_tail) and config.tail == "drop" and choice.size < config.step_size:
             leaving = choice.ids if choice.kept is None else choice.ids[~choice.kept]
             self._ledger.apply(facts.RowsDropped(task.key, leaving, "tail"))
         elif choice.size:
@@ -364,6 +387,12 @@ class TaskScheduler:
                 return True
         return False
 
+    def _undo_overtaken(self) -> bool:
+        """Undo the prefetched steps, if they would make an older group go stale."""
+        if not (self._expiry.applies() and self._expiry.is_overtaken()):
+            return False
+        return self.membership.undo(list(self.task.unstarted.values()))
+
     def _end_streams(self) -> bool:
         """End the streams that no row can still reach."""
         task = self.task
@@ -371,6 +400,13 @@ class TaskScheduler:
             return False
         if self.membership.undo_held():  # their ranks may never come
             return True
+        if task.held_prompts:
+            if not task.steps:  # so their groups' partitions may drain
+                holders = (prompt.partition for prompt in task.held_prompts.values())
+                self._ledger.dirty.update(dict.fromkeys(holders))
+            return False
+        if self.expects_retries and task.steps:
+            return False
         ended = False
         for member in list(self.idle):
             cohort = member.cohort
@@ -387,7 +423,7 @@ class TaskScheduler:
         They await a `set_version` that came after the checkpoint, and that the job did not repeat.
         """
         partition, task, groups = self.partition, self.task, self.partition.groups
-        if not task.grouped or partition.admits_groups or not self.is_starved:
+        if not task.grouped or self.is_stage or partition.admits_groups or not self.is_starved:
             return
         is_complete = all(len(each.cohort.members) == each.cohort.size for each in self.idle)
         if is_complete and len(groups.waiting) < task.config.step_size:
@@ -401,9 +437,8 @@ class TaskScheduler:
     def _holds_up_groups(self) -> bool:
         """Whether no more rows can come until this task has passed on the few that it has."""
         partition = self.partition
-        if self.task.config.ranked or self.task.grouped:
-            return False
-        return not partition.admits_groups and not partition.groups.running
+        may_be_short = self.is_stage if self.task.grouped else not self.task.config.ranked
+        return may_be_short and not partition.admits_groups and not partition.groups.running
 
     @property
     def _complete(self) -> bool:
@@ -506,6 +541,21 @@ class TaskScheduler:
     def latest(self) -> tuple[int, list[int] | None] | None:
         """The partition's version when the last step started, and those of that step's rows."""
         return self.delivery.latest
+
+    @property
+    def is_stage(self) -> bool:
+        """Whether the task is any other than the one whose steps admission counts."""
+        return not self.partition.is_trainer(self.task)
+
+    @property
+    def awaits_only_prompts(self) -> bool:
+        """Whether a member asks for a step, and only a held prompt could make another."""
+        task = self.task
+        return bool(self.idle) and self._complete and not (task.count(READY) or task.steps)
+
+    def awaited_groups(self) -> list[GroupRecord]:
+        """The groups that would go stale, and for which an idle member's next step waits."""
+        return self._expiry.awaited() if self.idle and self._expiry.applies() else []
 
     def rows_needed(self) -> float:
         """How many rows must be appended before `advance` can do more than mark them as ready.

@@ -123,6 +123,23 @@ class GroupDropped(PartitionFact, tag="GroupDropped", frozen=True):
     key: wire.GroupKey
 
 
+class PromptHeld(PartitionFact, tag="PromptHeld", frozen=True):
+    """These rows of a step leave it, and stay leased until their group's `PromptSettled`."""
+
+    group: int
+    key: wire.GroupKey | None  # of a group of a fixed size
+    task: wire.TaskKey
+    step: int
+    positions: list[int]
+
+
+class PromptSettled(PartitionFact, tag="PromptSettled", frozen=True):
+    """A group's held prompt is done or, with `retry`, is to be selected again."""
+
+    group: int
+    retry: bool
+
+
 class VersionSet(PartitionFact, tag="Versioned", frozen=True):
     """The partition has this version, and the groups of started steps free their slots."""
 
@@ -425,7 +442,7 @@ Fact: TypeAlias = (
     | ConsentChanged | LeaseFenced | AdmissionAwaited
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted
     | DroppedRowsForgotten
-    | GroupOpened | GroupClosed | GroupDropped | VersionSet
+    | GroupOpened | GroupClosed | GroupDropped | VersionSet | PromptHeld | PromptSettled
     | TaskConfigured | StepFormed | StepRepacked | StepStarted | StepRepeated | ShareAcked
     | RowsConsumed | AcksReset | RankVacated | DeliveryFailed
     | RowsFinished | RowsReturned | StepRetired | RowsDropped | UndoneStepCounted

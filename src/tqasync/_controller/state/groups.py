@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from tqasync._controller.state.incremental_work import SLICE, SlicedWork
-from tqasync._wire import GroupKey, LeaseRef
+from tqasync._wire import GroupKey, LeaseRef, TaskKey
 
 _MAX_DROPPED_KEYS = 100_000
 _MAX_EMPTIED = 10_000
@@ -19,6 +19,14 @@ class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
     request: int
     lease_ref: LeaseRef | None
     deadline: float | None = None  # in seconds, from its admission or a controller's restart
+
+
+class HeldPrompt(Struct, eq=False):
+    """The rows that a finished group has consumed, and that come back if it goes stale."""
+
+    partition: str = field(name="partition")  # the group's
+    task: TaskKey = field(name="task")
+    ids: list[int] = field(name="ids")
 
 
 class GroupRecord(Struct, eq=False):
@@ -40,6 +48,22 @@ class GroupRecord(Struct, eq=False):
     """Its producer dropped it, which removed its rows."""
 
     owner: GroupOwner | None = field(name="entrant", default=None)
+    admitted: int | None = field(name="admitted", default=None)
+    """The version at which an open group was admitted."""
+
+    filtered: str | None = field(name="filtered", default=None)
+    """Why a task that samples groups dropped it, unless it was stale."""
+
+    prompt: HeldPrompt | None = field(name="prompt", default=None)
+    concluded: bool = field(name="concluded", default=False)
+    """It was trained on, or never will be for a reason that a retry would not mend."""
+
+    @property
+    def version(self) -> int:
+        """The version by which it goes stale. A running group may yet get rows of its own."""
+        if self.complete or self.admitted is None:
+            return self.oldest or 0
+        return self.admitted if self.oldest is None else min(self.admitted, self.oldest)
 
 
 class GroupRegistry:
@@ -66,6 +90,20 @@ class GroupRegistry:
         self.started: set[GroupRecord] = set()  # in a step that started since the version last rose
         self.first_id, self.last_id = last_id + 1, last_id
 
+        self.with_prompt: dict[int, GroupRecord] = {}
+        """Groups whose prompt is held."""
+
+        self.filtered: set[GroupRecord] = set()
+        """Groups that a task has filtered out, while they have rows."""
+
+        # Derived:
+        self.backdated = 0  # how often a group has got rows that are older than itself
+        self.prompt_sources: set[TaskKey] = set()  # whose streams expect retries
+
+        # Work lists, of `scheduling/prompts.py` and `scheduling/filtering.py`:
+        self.to_review: dict[int, GroupRecord] = {}
+        self.awaited_filtered: dict[GroupRecord, None] = {}
+
     @property
     def slots_taken(self) -> int:
         return len(self.waiting) + len(self.started)
@@ -84,6 +122,8 @@ class GroupRegistry:
     def add_row(self, group: GroupRecord, id: int, version: int) -> None:
         if not group.live and group.size:
             self.emptied.pop(group.key, None)
+        if version < (group.admitted or group.oldest or 0):
+            self.backdated += 1
         group.ids.append(id)
         group.live += 1
         group.oldest = version if group.oldest is None else min(group.oldest, version)
@@ -99,6 +139,28 @@ class GroupRegistry:
         group.broken = True
         self.filling.discard(group)
         self.waiting.discard(group)
+        self.conclude([group])
+
+    def conclude(self, groups: Iterable[GroupRecord]) -> None:
+        """Have these groups' prompts count as done."""
+        for group in groups:
+            group.concluded = True
+            self.review([group])
+
+    def review(self, groups: Iterable[GroupRecord]) -> None:
+        """Have the held prompts of these groups looked at again."""
+        self.to_review.update((group.id, group) for group in groups if group.prompt)
+
+    def filter_out(self, groups: Iterable[GroupRecord], reason: str) -> None:
+        """Note that a task will write nothing to these groups."""
+        for group in groups:
+            group.filtered = group.filtered or reason
+            self.filtered.add(group)
+            self.awaited_filtered[group] = None
+
+    def recheck_filtered(self) -> None:
+        """Have all filtered groups looked at again, since a task's needs or rows have changed."""
+        self.awaited_filtered |= dict.fromkeys(self.filtered)
 
     def drop_key(self, key: GroupKey) -> GroupRecord | None:
         """Discard later rows with this key, and return its fixed-size group, if any."""
@@ -113,6 +175,8 @@ class GroupRegistry:
         work = _empty_in_slices(self.sized, self.filling, self.waiting)
         running = set(self.running.values())
         self.sized, self.filling, self.waiting = {}, self.filling & running, self.waiting & running
+        self.conclude(self.with_prompt.values())
+        self.filtered, self.awaited_filtered = set(), {}
         self.dropped.clear()
         self.emptied.clear()
         return work
@@ -124,6 +188,8 @@ class GroupRegistry:
             self._forget_if_over(group)
 
     def _forget_if_over(self, group: GroupRecord) -> None:
+        if group.filtered and not group.live:
+            self.filtered.discard(group)
         if group.complete and not group.live:
             self.waiting.discard(group)
             if self.sized.get(group.key) is group:
@@ -136,6 +202,14 @@ class GroupRegistry:
     def start(self, groups: set[GroupRecord]) -> None:
         self.waiting -= groups
         self.started |= groups
+
+    def free_started(self, count: int | None = None) -> None:
+        """Free the admission slots of all started groups, or of so many, finished ones first."""
+        if count is None or count >= len(self.started):
+            self.started.clear()
+        else:
+            order = sorted(self.started, key=lambda group: (group.live > 0, group.id))
+            self.started.difference_update(order[:count])
 
     def wait_again(self, groups: set[GroupRecord]) -> None:
         self.started -= groups

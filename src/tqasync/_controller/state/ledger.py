@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from tqasync._controller.state import facts, feeds
+from tqasync._controller.state import facts, feeds, prompts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import Bookkeeping
 from tqasync._controller.state.fences import Fences
@@ -156,7 +156,8 @@ class Ledger:
             case facts.PartitionUnsealed():
                 partition.sealed, partition.error = False, None
             case facts.GroupOpened():
-                partition.groups.create(fact.key, None).owner = fact.owner
+                group = partition.groups.create(fact.key, None)
+                group.owner, group.admitted = fact.owner, partition.version
             case facts.GroupClosed():
                 group = partition.groups.running.pop(fact.group)
                 group.owner = None
@@ -169,9 +170,15 @@ class Ledger:
                 if sized := partition.groups.drop_key(fact.key):
                     partition.drop(sized)
             case facts.VersionSet():
-                partition.version = fact.version
-                partition.groups.started.clear()
+                partition.set_version(fact.version)
+            case facts.PromptHeld():
+                prompts.hold(self, partition, fact)
+            case facts.PromptSettled():
+                group = partition.groups.with_prompt[fact.group]
+                prompts.settle(self, partition, group, retry=fact.retry)
             case facts.PartitionDeleted():
+                for group in list(partition.groups.with_prompt.values()):
+                    prompts.settle(self, partition, group, retry=True)
                 for task in partition.tasks.values():
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)

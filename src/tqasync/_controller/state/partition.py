@@ -162,6 +162,14 @@ class Partition:
         """A task whose rate limit makes new rows wait."""
         return next((task for task, reason in self.rate_limits.items() if reason), None)
 
+    @property
+    def retries(self) -> bool:
+        return self.schema.declared.on_stale == "retry"
+
+    def is_trainer(self, task: Task) -> bool:
+        """Whether admission and `on_stale` count this task's steps."""
+        return self.schema.declared.is_trainer(task.key[1], grouped=task.grouped)
+
     def epochs(self, name: str) -> list[Task]:
         """The active epochs of a task, the one most recently begun last."""
         return [task for task in self.tasks.values() if task.key[1] == name]
@@ -372,6 +380,8 @@ class Partition:
             versions[slots] = fact.version
             for group in (groups := self.groups_at(slots)):
                 group.oldest = int(versions[table.slots_of(np.array(group.ids))].min())
+            self.groups.backdated += len(groups)
+            self.groups.review(groups)
             self.regroup(groups)
         ids = table.ids[slots]
         for task in self.tasks.values():
@@ -395,6 +405,17 @@ class Partition:
         for group in ordered:
             self.groups.invalidate(group)
         self.regroup(ordered)
+
+    def set_version(self, version: int) -> None:
+        """Set the version, and free the admission slots of started groups.
+
+        Under "wait" a version frees only its own number of slots. Steps that ran ahead of it have
+        used the room of the next version, which groups that are admitted now could not have too.
+        """
+        declared, rise, self.version = self.schema.declared, version - self.version, version
+        is_counted = declared.on_stale == "wait" and rise
+        self.groups.free_started(rise * (declared.groups_per_version or 0) if is_counted else None)
+        self.groups.review(self.groups.with_prompt.values())
 
     def abandon(self, slots: Slots) -> None:
         """Mark rows that a task gave up on, so that their groups stop waiting for fields."""

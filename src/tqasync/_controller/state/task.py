@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tqasync import _wire as wire
 from tqasync._controller.state.bookkeeping import mini_steps_bytes, read_bytes
-from tqasync._controller.state.groups import GroupRecord
+from tqasync._controller.state.groups import GroupRecord, HeldPrompt
 from tqasync._controller.state.progress import ResumeVotes, StepProgress
 from tqasync._controller.state.table import Mask, Slots, Table
 from tqasync.protocols import Ids
@@ -22,7 +22,7 @@ Positions: TypeAlias = NDArray[np.intp]
 
 WAITING: Final = 0  # lacks a field, or the sampler has not been told of it
 READY: Final = 1  # the sampler holds it
-LEASED: Final = 2  # a step holds it
+LEASED: Final = 2  # a step holds it, or it is a held prompt
 SETTLED: Final = 3  # done or dropped
 
 
@@ -181,6 +181,7 @@ class Task:
         self.spared = 0  # of the partition's discarded rows, those that this task had first
         self.steps: dict[int, Step] = {}
         self.unstarted: dict[int, Step] = {}
+        self.held_prompts: dict[int, HeldPrompt] = {}  # by row. Their groups' records store them.
         self.step_bytes = 0  # the bookkeeping of its steps
         self.cohorts: dict[str, dict[int, Step]] = {}
         self.member_records: dict[str, MemberRecord] = {}  # of the present members, by stream
@@ -255,13 +256,23 @@ class Task:
         self._tally(states, -1)
         if self.changes and self._counts[READY] < ready:
             self.changes.removed.append(self.table.ids[slots[states == READY]])
-        if self.changes and self._counts[LEASED] < leased:
-            self.changes.withdrawn.append(self.table.ids[slots[states == LEASED]])
+        if self._counts[LEASED] < leased:
+            ids = self.table.ids[slots[states == LEASED]]
+            self._stop_holding(ids.tolist())
+            if self.changes:
+                self.changes.withdrawn.append(ids)
+
+    def _stop_holding(self, ids: list[int]) -> None:
+        """Take those of these rows that are held prompts from their groups."""
+        for id in ids if self.held_prompts else ():
+            if prompt := self.held_prompts.pop(id, None):
+                prompt.ids.remove(id)
 
     def forget_all(self) -> None:
         """Stop counting all rows. `ReadinessTracker.forget_all` tells the sampler."""
         if self.changes:
             self.changes.withdrawn += (step.ids for step in self.unstarted.values())
+        self._stop_holding(list(self.held_prompts))
         self._counts = [0] * len(self._counts)
 
     def drop_columns(self) -> None:
@@ -330,6 +341,7 @@ class Task:
         self.done += self.dropped.total() - self.count(SETTLED)  # leaves the rows that are gone
         self.dropped_earlier += self.dropped
         self.dropped.clear()
+        self._stop_holding(list(self.held_prompts))
         self.set_state(self.table.live(), WAITING)
         self.table.drop_column((self.key, "bounces"))
         self.progress = defaultdict(StepProgress, {"": StepProgress(goal, goal)})

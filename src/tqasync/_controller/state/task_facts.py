@@ -13,6 +13,7 @@ from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import ResumeVote, ResumeVotes
+from tqasync._controller.state.table import Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
 from tqasync._wire import DropInfo
 from tqasync.protocols import Ids
@@ -51,7 +52,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
         case facts.StepStarted():
             step = task.steps[fact.step]
             task.start(step, partition.version)
-            if task.grouped:
+            if task.grouped and partition.is_trainer(task):
                 groups = partition.groups
                 start = groups.start if partition.admission_slots else groups.free_slots
                 start(step.groups_at(range(len(step.ids))))
@@ -71,9 +72,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             step = task.steps[fact.step]
             positions = step.close(fact.positions)
             task.acked += len(positions) if fact.reason is None else 0
-            _settle_rows(
-                partition, task, step.ids[step.leasing(positions)], fact.reason, fact.error
-            )
+            settle_rows(partition, task, step.ids[step.leasing(positions)], fact.reason, fact.error)
         case facts.StepRetired():
             step = task.steps[fact.step]
             if step.number is not None and not fact.undone:
@@ -102,7 +101,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
         case facts.RowsDropped():
             for progress in task.progress.values():
                 progress.note_dropped(fact.ids, fact.reason)
-            _settle_rows(partition, task, fact.ids, fact.reason)
+            settle_rows(partition, task, fact.ids, fact.reason)
         case facts.UndoneStepCounted():
             _count_undone_step(partition, task, fact)
         case facts.StateLoaded():
@@ -111,6 +110,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             del task.votes[fact.cohort]
         case facts.TaskRepositioned():
             task.start_again(fact.mark)
+            partition.groups.recheck_filtered()
             partition.dropped.take_back(task.key)
             partition.keep_archived_rows(task.key[1])
         case facts.FeedRepositioned():
@@ -118,7 +118,7 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
             table.placed = task.done = fact.place
             partition.sealed_by.discard(fact.feed)
         case facts.RowsSkipped():
-            _settle_rows(partition, task, fact.ids, None)
+            settle_rows(partition, task, fact.ids, None)
             task.goal = None if fact.last else task.goal
         case facts.MemberJoined():
             share = fact.params.rank_id[0] if task.config.lockstep else 0
@@ -164,6 +164,7 @@ def _apply_to_epochs(partition: Partition, fact: facts.TaskFact) -> None:
             task.config, task.grouped, task.tags = fact.config, fact.grouped, fact.tags
             task.replays &= bool(task.steps)
             partition.tasks[fact.task] = task
+            partition.groups.recheck_filtered()
         case facts.EpochArchived():
             partition.archive_epoch(fact.task, fact.warning)
         case facts.EpochReopened():
@@ -179,7 +180,7 @@ def _count_undone_step(partition: Partition, task: Task, fact: facts.UndoneStepC
     entry = progress.in_flight[fact.step]
     if task.changes:
         task.changes.removed.append(fact.ids[task.states[slots] == READY])
-    if task.grouped:
+    if task.grouped and partition.is_trainer(task):
         groups = partition.groups
         awaits_version = partition.admission_slots and entry.version == partition.version
         (groups.start if awaits_version else groups.free_slots)(partition.groups_at(slots))
@@ -189,7 +190,7 @@ def _count_undone_step(partition: Partition, task: Task, fact: facts.UndoneStepC
     task.done += sum(entry.dropped.values())
     task.dropped -= Counter(entry.dropped)
     task.dropped_earlier += Counter(entry.dropped)
-    _settle_rows(partition, task, fact.ids, None)
+    settle_rows(partition, task, fact.ids, None)
 
 
 def form_steps(
@@ -243,7 +244,7 @@ def finish_steps(ledger: LedgerParts, partition: Partition, task: Task, ids: lis
         if step.number is not None:
             task.progress[task.counter_key(step)].finish(step.id)
         task.retire(step, frees_number=False)
-    _settle_rows(partition, task, _joined(rows), None)
+    settle_rows(partition, task, _joined(rows), None)
     ledger.blobs.unpin(_joined([step.cells for step in steps]))
 
 
@@ -265,11 +266,11 @@ def _return_rows(partition: Partition, task: Task, step: Step, chosen: list[int]
     if step.groups:
         groups = [step.groups[position] for position in step.leasing(positions)]
         task.spared -= sum(group.discarded for group in groups if group)
-        if task.grouped:
+        if task.grouped and partition.is_trainer(task):
             partition.groups.wait_again(step.groups_at(positions))
 
 
-def _settle_rows(
+def settle_rows(
     partition: Partition, task: Task, ids: Ids, reason: str | None, error: str | None = None
 ) -> None:
     """Mark rows as done, or as dropped for `reason`, and free those that no task needs."""
@@ -279,9 +280,23 @@ def _settle_rows(
     elif len(ids):
         task.dropped[reason] += len(ids)
         partition.note_dropped(slots, DropInfo(task.key[1], reason, error), task.key[2])
-        if task.grouped:
-            partition.groups.free_slots(partition.groups_at(slots))
-        elif reason in ("failed", "tail"):
-            partition.abandon(slots)
+        _note_dropped_groups(partition, task, slots, reason)
+    if partition.schema.declared.on_stale == "retry" and partition.is_trainer(task):
+        groups = sorted(partition.groups_at(slots), key=lambda group: group.id)
+        (partition.groups.review if reason == "stale" else partition.groups.conclude)(groups)
     task.set_state(slots, SETTLED)
     partition.free_settled(slots)
+
+
+def _note_dropped_groups(partition: Partition, task: Task, slots: Slots, reason: str) -> None:
+    """Tell admission, and the tasks that wait for this one's fields, of rows that it dropped."""
+    is_given_up = reason in ("failed", "tail")
+    if not task.grouped:
+        if is_given_up:
+            partition.abandon(slots)
+        return
+    groups = partition.groups_at(slots)
+    if partition.is_trainer(task):
+        partition.groups.free_slots(groups)
+    if reason != "stale":  # which every task finds out for itself
+        partition.groups.filter_out(groups, "incomplete" if is_given_up else reason)

@@ -294,7 +294,8 @@ class CapacityLimiter:
     def _is_stuck(self, partition: Partition, nbytes: int) -> bool:
         budget = self._short_of(partition, nbytes)
         if budget is partition.usage:
-            return self._is_deadlocked(budget, [partition])
+            awaits_trainer = any(task.held_prompts for task in partition.tasks.values())
+            return not awaits_trainer and self._is_deadlocked(budget, [partition])
         return budget is not None and self._is_deadlocked(budget)
 
     def _is_deadlocked(self, budget: Usage, holders: Iterable[Partition] | None = None) -> bool:

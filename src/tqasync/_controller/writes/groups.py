@@ -75,6 +75,7 @@ class GroupHandler:
 
         if lease_ref:
             self._schedulers.check(lease_ref)
+        self._schedulers.prompts.check(partition, lease_ref)
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
@@ -132,6 +133,7 @@ class GroupHandler:
         session.holds[owner.request] = self._open[record] = group
         if owner.lease_ref:
             self._schedulers.note_prompt(owner.lease_ref)
+        self._schedulers.prompts.expect(partition, owner.lease_ref)
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""
@@ -144,6 +146,7 @@ class GroupHandler:
                 self._check_open(group.partition)
                 if prompt := group.owner.lease_ref:
                     self._schedulers.check(prompt)
+                    self._schedulers.prompts.hold(session, group.partition, group.record, prompt)
                     self._schedulers.consume(prompt)
                 self._close(group, complete=True)
         except Error as error:

@@ -125,6 +125,7 @@ class WriteHandler:
         if batch_id:
             self._feeds.check_fields(partition, batch_id, header.fields)
         if header.grouping is not None:
+            self._schedulers.prompts.check_put(partition, header)
             _check_groups(partition, header, ids)
         if not reserved and (header.nbytes or header.rows):
             urgent = batch_id and self._feeds.is_urgent(partition, batch_id, header.nbytes)
@@ -134,7 +135,7 @@ class WriteHandler:
                 return False
 
         if write:
-            written = self._commit(write, partition, ids)
+            written = self._commit(session, write, partition, ids)
             if partition.schema.widenings is not schema.widenings:
                 _report_widening(session, partition, schema)
             session.send(written)
@@ -145,7 +146,9 @@ class WriteHandler:
             session.send(wire.Reserved(request.id, self._limiter.capacity_of(partition)))
         return True
 
-    def _commit(self, write: wire.Write, partition: Partition, ids: Ids | None) -> wire.Written:
+    def _commit(
+        self, session: Session, write: wire.Write, partition: Partition, ids: Ids | None
+    ) -> wire.Written:
         """Apply a write, consume its input rows, and build the reply."""
         header, first = write.header, self._ledger.next_row
         version = header.version
@@ -175,6 +178,7 @@ class WriteHandler:
             groups = map(partition.groups.sized.get, header.grouping.keys)
             group_ids = [group.id if group else None for group in groups]
         if header.consumes:
+            self._schedulers.prompts.hold_for_put(session, partition, header)
             self._schedulers.consume(header.consumes)
         schema = partition.schema if partition.schema.revision != header.revision else None
         version = version if type(version) is int else partition.version

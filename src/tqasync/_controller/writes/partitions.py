@@ -6,7 +6,7 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
-from tqasync._controller.validation import check_group_task
+from tqasync._controller.validation import check_pacing
 from tqasync._schema import Declaration, Inference, show_field
 from tqasync.errors import ConfigError, Error, NotFound, SchemaError
 from tqasync.protocols import Ids
@@ -52,6 +52,7 @@ def clear_rows(
     ledger: Ledger, schedulers: Schedulers, partition: Partition, ids: Ids | None
 ) -> None:
     """Remove these rows, or all, and tell the partition's tasks."""
+    schedulers.prompts.retry_lost(partition, ids)
     own = schedulers.in_partition(partition.name)
     for scheduler in own:
         if ids is None and scheduler.readiness:
@@ -73,6 +74,8 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
         "max_staleness",
         "groups_per_version",
         "keep_dropped",
+        "on_stale",
+        "paced_by",
     ):
         before, after = getattr(old, what), getattr(new, what)
         if before not in unsaid and after not in unsaid and before != after:
@@ -82,16 +85,32 @@ def declare(partition: Partition, new: Declaration) -> facts.PartitionDeclared:
             )
         agreed[what] = after if before in unsaid else before
     merged = Declaration(ragged=old.ragged | new.ragged, dtypes=old.dtypes | new.dtypes, **agreed)
-    if merged.groups_per_version and merged.max_staleness is None:
-        raise ConfigError("groups_per_version needs max_staleness: declare both, 0 for on-policy")
+    _check_staleness(partition, merged)
     for task in partition.tasks.values():
-        if task.grouped:
-            check_group_task(partition, merged, task.key[1], task.config)
+        check_pacing(partition, merged, task.key[1], task.config, grouped=task.grouped)
     if merged.tasks and (others := {name for _, name, _ in partition.tasks} - set(merged.tasks)):
         raise ConfigError(f"{partition} is already read by {sorted(others)}: add them to `tasks`")
     for name in new.ragged.keys() | new.dtypes.keys():
         _check_field(partition, merged, name)
     return facts.PartitionDeclared(partition.name, merged)
+
+
+def _check_staleness(partition: Partition, declared: Declaration) -> None:
+    """Check that the arguments which pace rollouts have those that they depend on."""
+    if declared.groups_per_version and declared.max_staleness is None:
+        raise ConfigError("groups_per_version needs max_staleness: declare both, 0 for on-policy")
+    if declared.on_stale == "wait" and not declared.groups_per_version:
+        raise ConfigError(
+            "on_stale='wait' needs groups_per_version, to know which groups would go stale: "
+            "declare how many are trained on between two versions, and max_staleness"
+        )
+    if declared.on_stale == "retry" and declared.max_staleness is None:
+        raise ConfigError("on_stale='retry' needs max_staleness: declare both, 0 for on-policy")
+    if declared.paced_by and declared.tasks and declared.paced_by not in declared.tasks:
+        raise ConfigError(
+            f"paced_by={declared.paced_by!r} is not among the tasks of {partition}, "
+            f"{list(declared.tasks)}"
+        )
 
 
 def _check_field(partition: Partition, merged: Declaration, name: str) -> None:

@@ -1,0 +1,190 @@
+"""Holds the prompts of finished groups under `on_stale="retry"`, and settles each with its group.
+
+    The group                                                  Its prompt is
+    ---------------------------------------------------------  ---------------
+    is acked by the trainer                                    done
+    is filtered out or cleared, or dropped as failed or tail   done
+    is stale, and in no step that the trainer has started      delivered again
+    is cleared after storage has lost its rows                 delivered again
+    is in a partition that is sealed, and so takes no retry    done
+    is in a partition that is deleted, or sealed by an error   delivered again
+
+At the end of the data the prompts' stream waits for the trainer, the trainer for a full step, and
+the seal for the stream. So once only held prompts are left, the partition *drains*: its tasks get
+their short last steps without a seal. A consumer may also ack its last step only after its
+stream's end. If that is all that is left to wait for, the prompts are done.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tqasync import _wire as wire
+from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.sessions import Session
+from tqasync._controller.state import Ledger, Partition, facts
+from tqasync._controller.state.groups import GroupRecord
+from tqasync.errors import ConfigError
+from tqasync.protocols import Ids
+
+
+@dataclass
+class PromptHandler:
+    """Holds and settles prompts, by the rules above."""
+
+    _ledger: Ledger
+    _find: Callable[[wire.TaskKey], TaskScheduler | None]
+
+    # Holding
+
+    def expect(self, partition: Partition, lease_ref: wire.LeaseRef | None) -> None:
+        """Keep a prompt's stream open, if the group that is made of it may be retried."""
+        if lease_ref and partition.retries and (scheduler := self._find(lease_ref.task)):
+            scheduler.expects_retries = True
+            partition.groups.prompt_sources.add(lease_ref.task)
+
+    def check(self, partition: Partition, lease_ref: wire.LeaseRef | None) -> None:
+        """Raise if the partition retries its groups, and could not retry one of this prompt."""
+        if not partition.retries:
+            return
+        if lease_ref is None:
+            raise ConfigError(
+                f"{partition} has on_stale='retry', but this group consumes nothing, so there "
+                "is no prompt to deliver again: pass consumes=<the prompt's meta>"
+            )
+        scheduler = self._find(lease_ref.task)
+        if scheduler and (obstacle := _obstacle(scheduler, lease_ref.stream)):
+            raise ConfigError(
+                f"{partition} has on_stale='retry', which cannot give a prompt back to a stream "
+                f"that {obstacle}, as that of {scheduler.task} does: change one or the other"
+            )
+        self.expect(partition, lease_ref)
+
+    def check_put(self, partition: Partition, header: wire.WriteHeader) -> None:
+        """As `check`, for a put that adds rows to groups of a fixed size."""
+        groups = header.grouping
+        if partition.retries and isinstance(groups, wire.FixedGroups):
+            self.check(partition, header.consumes)
+            if groups.keys != groups.keys[:1] * groups.size:
+                raise ConfigError(
+                    f"{partition} has on_stale='retry', which needs to know each group's prompt: "
+                    "put one whole group at a time, or use tq.group"
+                )
+
+    def hold_for_put(
+        self, session: Session, partition: Partition, header: wire.WriteHeader
+    ) -> None:
+        """As `hold`, for the group that a put has just added whole."""
+        if partition.retries and isinstance(header.grouping, wire.FixedGroups) and header.consumes:
+            group = partition.groups.sized.get(header.grouping.keys[0])
+            if group and not group.prompt:  # or else it was dropped, or the put is a repeat
+                self.hold(session, partition, group, header.consumes)
+
+    def hold(
+        self, session: Session, partition: Partition, group: GroupRecord, lease_ref: wire.LeaseRef
+    ) -> None:
+        """Hold the prompt of a group that is being completed. Call this before it is consumed."""
+        if not partition.retries or group.oldest is None or lease_ref.only_padding:
+            return
+        key, positions = group.key if group.size else None, list(lease_ref.positions)
+        self._ledger.apply(
+            facts.PromptHeld(
+                partition.name, group.id, key, lease_ref.task, lease_ref.step, positions
+            )
+        )
+        staleness = partition.schema.declared.max_staleness or 0
+        if group.admitted is not None and group.oldest < group.admitted - staleness:
+            text = (
+                f"group {group.key!r} of {partition} has rows of version {group.oldest}, which "
+                f"were stale when it was admitted at version {group.admitted}: start a retried "
+                "rollout afresh, or its prompt is delivered again and again"
+            )
+            session.send(wire.Notice(text))
+
+    # Settling
+
+    def review(self, partition: Partition) -> bool:
+        """Settle the prompts of the groups that have ended. Returns whether there were any."""
+        groups, before = partition.groups, len(partition.groups.with_prompt)
+        if partition.sealed:
+            self._settle(partition, groups.with_prompt.values(), retry=partition.error is not None)
+            while groups.prompt_sources:
+                if scheduler := self._find(key := groups.prompt_sources.pop()):
+                    scheduler.expects_retries = False
+                    self._ledger.dirty[key[0]] = None
+        changed, groups.to_review = groups.to_review.values(), {}
+        self._settle(partition, (each for each in changed if each.concluded), retry=False)
+        floor = partition.oldest_allowed
+        if stale := [each for each in changed if each.prompt and (each.oldest or 0) < floor]:
+            trainers = list(filter(partition.is_trainer, partition.tasks.values()))
+            steps = (step for task in trainers for step in task.steps.values())
+            started = {
+                group
+                for step in steps
+                if step.number is not None
+                for group in step.groups_at(step.open.nonzero()[0].tolist())
+            }
+            # A replay buffer keeps the rows that it has trained on, until they are stale.
+            retry = not any(task.replays for task in trainers)
+            self._settle(partition, (each for each in stale if each not in started), retry=retry)
+        return len(groups.with_prompt) < before
+
+    def retry_lost(self, partition: Partition, ids: Ids | None) -> None:
+        """Deliver again the prompts of lost rows that are being cleared. None stands for all."""
+        table, blobs = partition.table, self._ledger.blobs
+        if not partition.groups.with_prompt or blobs.live_units is None:
+            return
+        slots = table.live() if ids is None else table.slots_of(ids)
+        lost = []
+        for group in sorted(partition.groups_at(slots), key=lambda group: group.id):
+            cells = table.cells_at(table.slots_of(np.array(group.ids, np.int64)), table.fields)
+            if group.prompt and any(map(blobs.is_lost, blobs.named_in(cells).values())):
+                lost.append(group)
+        self._settle(partition, lost, retry=True)
+
+    def _settle(self, partition: Partition, groups: Iterable[GroupRecord], *, retry: bool) -> None:
+        for group in list(groups):
+            self._ledger.apply(facts.PromptSettled(partition.name, group.id, retry))
+
+    # The end of the data
+
+    def drains(self, partition: Partition) -> bool:
+        """Whether no group can come until the partition's tasks have finished those that it has."""
+        groups = partition.groups
+        if groups.running or not groups.with_prompt:
+            return False
+        prompts = (group.prompt for group in groups.with_prompt.values())
+        sources = (self._find(prompt.task) for prompt in prompts if prompt and prompt.ids)
+        checked: set[TaskScheduler | None] = set()
+        for scheduler in sources:
+            if scheduler not in checked and not (scheduler and scheduler.awaits_only_prompts):
+                return False
+            checked.add(scheduler)
+        return bool(checked)
+
+    def settle_if_acks_await_the_end(
+        self, partition: Partition, schedulers: list[TaskScheduler]
+    ) -> bool:
+        """Settle a drained partition's prompts, if its consumers wait with their last steps."""
+        holds_a_step = False
+        for scheduler in schedulers:
+            for member in scheduler.members.values():
+                is_stage = not partition.is_trainer(scheduler.task)
+                is_at_work = is_stage and member.params.manual and member.leases
+                if not member.ended and (is_at_work or member not in scheduler.idle):
+                    return False
+                holds_a_step |= bool(member.leases)
+        if holds_a_step:
+            self._settle(partition, partition.groups.with_prompt.values(), retry=False)
+        return holds_a_step
+
+
+def _obstacle(scheduler: TaskScheduler, stream: str) -> str | None:
+    """What keeps a stream of prompts from getting one again, if anything does."""
+    member = scheduler.members.get(stream)
+    if member and member.params.has_ack_lag:  # its last prompt waits for an end that waits for it
+        return "has ack_lag"
+    if scheduler.task.config.replicas is None:
+        return "has replicas=None"
+    return "draws with replacement" if scheduler.task.replays else None

@@ -1,0 +1,78 @@
+"""A stage may read whole groups before the trainer, and what it filters out is freed."""
+
+import pytest
+
+from tests.rl.queues import drain, groups, rewards, roll_out, row_counts, stream, take
+from tqasync import ConfigError, Rank, Timeout
+
+FILTER = {"task": "advantage", "sampler_options": {"drop_uniform": "reward"}}
+
+
+async def roll_out_four(tq):
+    """Groups 0 and 2 have uniform rewards."""
+    for key in range(4):
+        await roll_out(tq, key, [key, key], tags=rewards(0, key % 2))
+    await tq.seal("train")
+
+
+async def add_advantages(tq):
+    async for _, meta in groups(tq, **FILTER):
+        await tq.update(meta, {"advantage": [-1.0, 1.0]})
+
+
+@pytest.mark.parametrize("reads", [groups, stream])
+async def test_what_a_stage_filters_out_is_dropped_for_those_that_need_its_field(tq, reads):
+    await tq.declare("train", tasks=["advantage", "update", "log"])
+    await roll_out_four(tq)
+    await add_advantages(tq)
+    assert await drain(reads(tq, 8, fields=["x", "advantage"])) == [[1, 1, 3, 3]]
+    assert await row_counts(tq) == (4, {"uniform": 4})
+    assert await drain(groups(tq, 4, task="log")) == [[0, 0, 1, 1, 2, 2, 3, 3]]
+    assert (await tq.status()).partitions["train"].rows == 0
+
+
+@pytest.mark.parametrize("scorer_first", [True, False])
+async def test_a_task_that_waits_for_another_stage_still_gets_filtered_groups(tq, scorer_first):
+    await tq.declare("train", tasks=["advantage", "score", "update"])
+    await roll_out_four(tq)
+    if scorer_first:
+        async with stream(tq, 2, task="score") as scorer:
+            await tq.update((await anext(scorer))[1], {"score": [0, 0]})
+    await add_advantages(tq)
+    trainer = groups(tq, 4, fields=["x", "score"], timeout=0)
+    with pytest.raises(Timeout):
+        await anext(trainer)
+    async for _, meta in stream(tq, 2, task="score"):
+        await tq.update(meta, {"score": [0, 0]})
+    assert sorted(await take(trainer)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("rank", [None, Rank(0, 1)])
+async def test_admission_counts_only_the_steps_of_the_task_that_paces(tq, waiting, rank):
+    pacing = {"max_staleness": 0, "groups_per_version": 2, "paced_by": "update"}
+    await tq.declare("train", tasks=["advantage", "update"], **pacing)
+    stage = groups(tq, 3, rank=rank, **FILTER)
+    trainer = groups(tq, 2, fields=["x", "advantage"], timeout=0)
+    with pytest.raises(Timeout):
+        await anext(trainer)
+    for key, reward in enumerate([1, 0]):
+        await roll_out(tq, key, [key, key], tags=rewards(0, reward))
+    with pytest.raises(Timeout):
+        await roll_out(tq, "early", [9], timeout=0)
+    step = await waiting(anext(stage))
+    await roll_out(tq, 2, [2, 2], tags=rewards(0, 1))  # in the filtered one's place
+    _, meta = await step  # a short one, since all places are taken
+    await tq.update(meta, {"advantage": [-1.0, 1.0] * 2})
+    with pytest.raises(Timeout):
+        await roll_out(tq, "early", [9], timeout=0)
+    assert await take(trainer) == [0, 0, 2, 2]
+
+
+async def test_two_tasks_that_sample_groups_need_paced_by(tq):
+    await tq.declare("train", max_staleness=0, groups_per_version=1)
+    await roll_out(tq, "a", [0, 1], tags=rewards(0, 1))
+    await anext(groups(tq, **FILTER))
+    with pytest.raises(ConfigError, match="paced_by"):
+        await anext(groups(tq))
+    await tq.declare("train", paced_by="update")
+    assert await take(groups(tq)) == [0, 1]

@@ -1,0 +1,254 @@
+"""`on_stale="retry"` delivers a stale group's prompt again, and `"wait"` lets none go stale."""
+
+import asyncio
+
+import pytest
+
+import tqasync
+from tests.rl.queues import drain, groups, put_group, rewards, roll_out, row_counts, stream, take
+from tqasync import ConfigError, Rank, Timeout
+
+RETRY = {"max_staleness": 0, "on_stale": "retry"}
+
+
+def prompt_stream(tq, **arguments):
+    return tq.stream("prompts", task="roll", fields=["q"], batch_size=1, ack="manual", **arguments)
+
+
+async def put_prompts(tq, count):
+    await tq.declare("prompts", tasks=["roll"])
+    meta = await tq.put("prompts", {"q": list(range(count))})
+    await tq.seal("prompts")
+    return meta
+
+
+async def roll_out_next(tq, prompts, **arguments):
+    batch, meta = await anext(prompts)
+    prompt = int(batch["q"])
+    await roll_out(tq, prompt, [prompt, prompt], consumes=meta, **arguments)
+    return prompt
+
+
+@pytest.fixture
+async def prompts(tq):
+    """The stream of one prompt, whose group is finished and so holds it."""
+    await put_prompts(tq, 1)
+    await tq.declare("train", tasks=["update"], groups_per_version=1, **RETRY)
+    async with prompt_stream(tq, max_unacked=1, max_deliveries=1, timeout=0) as source:
+        await roll_out_next(tq, source, tags=rewards(1, 1))
+        yield source
+
+
+async def assert_done(tq, prompts):
+    assert [meta async for _, meta in prompts] == []
+    assert await row_counts(tq, "roll", "prompts") == (1, {})
+    assert (await tq.status()).partitions["prompts"].rows == 0
+
+
+async def test_a_prompt_is_delivered_until_its_group_is_trained_on(tq, prompts):
+    for version in (1, 2):
+        with pytest.raises(Timeout, match="holds 1 prompt until partition 'train' has trained"):
+            await anext(prompts)
+        await tq.set_version("train", version)
+        assert await roll_out_next(tq, prompts) == 0
+    async with groups(tq) as trainer:
+        _, meta = await anext(trainer)
+        await tq.set_version("train", 3)  # which makes the step in hand stale, as is usual
+    assert meta.versions == (2, 2)
+    await assert_done(tq, prompts)
+    assert await row_counts(tq) == (2, {"stale": 4})
+
+
+@pytest.mark.parametrize("end", ["filter", "fail", "clear a row", "clear", "seal", "train rows"])
+async def test_a_prompt_is_done_when_its_group_ends_in_any_other_way(tq, prompts, end):
+    if end == "filter":
+        with pytest.raises(Timeout):
+            await anext(groups(tq, sampler_options={"drop_uniform": "reward"}, timeout=0))
+    elif end == "fail":
+        async with groups(tq, max_deliveries=1) as trainer:
+            await tq.release((await anext(trainer))[1])
+    elif end == "train rows":
+        async with stream(tq, 1) as trainer:
+            await anext(trainer)
+    elif end == "seal":
+        await tq.seal("train")
+    else:
+        await tq.clear("train" if end == "clear" else (await tq.find("train"))[0])
+    await tq.set_version("train", 1)
+    await assert_done(tq, prompts)
+
+
+@pytest.mark.parametrize("end", ["delete", "error", "undo", "undo in lockstep"])
+async def test_a_prompt_comes_back_when_its_group_is_lost(tq, prompts, end):
+    if end == "delete":
+        await tq.delete("train")
+    elif end == "error":
+        await tq.seal("train", error="out of memory")
+    else:
+        rank = Rank(0, 1) if end == "undo in lockstep" else None
+        crashed = groups(tq, rank=rank)
+        await take(crashed)
+        await tq.set_version("train", 1)
+        await crashed.__aexit__(KeyError, KeyError(), None)
+        with pytest.raises(Timeout):
+            await anext(groups(tq, rank=rank, timeout=0))
+    assert (await anext(prompts))[0]["q"].tolist() == [0]
+
+
+@pytest.mark.parametrize("remove", ["clear", "delete"])
+async def test_a_group_outlasts_its_prompt(tq, prompts, remove):
+    await getattr(tq, remove)("prompts")
+    await tq.set_version("train", 1)
+    await tq.seal("train")
+    assert await drain(groups(tq)) == []
+
+
+async def test_a_held_prompt_outlasts_its_worker_a_checkpoint_and_a_loaded_state(tq, tmp_path):
+    await put_prompts(tq, 2)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with tqasync.connect(tq.address) as worker, prompt_stream(worker) as prompts:
+        await roll_out_next(worker, prompts)
+        state = prompts.state_dict()
+    await tq.checkpoint(tmp_path / "queue")
+    async with tqasync.open() as restored:
+        await restored.restore(tmp_path / "queue")
+        prompts = prompt_stream(restored)
+        await prompts.load_state_dict(state)
+        assert await roll_out_next(restored, prompts) == 1
+        await restored.set_version("train", 1)
+        assert {await roll_out_next(restored, prompts) for _ in range(2)} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "steps"),
+    [
+        ({}, [4, 2]),
+        ({"tail": "drop"}, [4]),
+        ({"ack_lag": 1}, [4, 2]),
+        ({"rank": Rank(0, 1)}, [4, 2]),
+    ],
+)
+async def test_the_end_of_the_prompts_ends_every_stage(tq, trainer, steps):
+    async def roll_out_all():
+        async with prompt_stream(tq) as prompts, asyncio.TaskGroup() as rollouts:
+            async for _, meta in prompts:
+                rollouts.create_task(roll_out(tq, meta.ids[0], [0, 1], consumes=meta))
+        await tq.seal("train")
+
+    async def score():
+        async for _, meta in stream(tq, 4, task="score"):
+            await tq.update(meta, {"reward": [0.0] * len(meta)})
+
+    async def train():
+        async with groups(tq, 2, fields=["reward"], **trainer) as source:
+            return [len(meta) async for _, meta in source]
+
+    await put_prompts(tq, 3)
+    await tq.declare("train", tasks=["score", "update"], **RETRY)
+    assert (await asyncio.gather(roll_out_all(), score(), train()))[2] == steps
+    assert await row_counts(tq, "roll", "prompts") == (3, {})
+
+
+async def test_a_put_of_a_whole_group_is_retried_under_the_same_key(tq):
+    await put_prompts(tq, 1)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    prompts = prompt_stream(tq)
+    for version in (0, 1):
+        await tq.set_version("train", version)
+        _, meta = await anext(prompts)
+        with pytest.raises(ConfigError, match="one whole group at a time"):
+            await put_group(tq, "a", [version], size=2, consumes=meta)
+        await put_group(tq, "a", [version] * 2, consumes=meta)
+    assert await take(groups(tq)) == [1, 1]
+
+
+async def test_a_rollout_that_is_stale_from_its_start_is_warned_of(tq, prompts, caplog):
+    await tq.set_version("train", 1)
+    async with tq.group("train", 0, consumes=(await anext(prompts))[1]) as group:
+        await group.put({"x": [0]}, version=0)
+    assert "were stale when it was admitted at version 1" in caplog.text
+
+
+async def test_a_group_whose_prompt_cannot_come_back_is_refused(tq):
+    await tq.declare("train", tasks=["update"], **RETRY)
+    with pytest.raises(ConfigError, match="consumes nothing"):
+        await roll_out(tq, "a", [0])
+    with pytest.raises(ConfigError, match="consumes nothing"):
+        await put_group(tq, "a", [0])
+    await tq.put("prompts", {"q": [0]}, tags=[{"priority": 1}])
+    for name, arguments in {
+        "has ack_lag": {"ack_lag": 1},
+        "has replicas=None": {"rank": Rank(0, 1, replicas=None)},
+        "draws with replacement": {"sampler": "priority"},
+    }.items():
+        async with tq.stream("prompts", task=name, fields=["q"], batch_size=1, **arguments) as each:
+            with pytest.raises(ConfigError, match=name):
+                await roll_out_next(tq, each)
+    assert (await tq.status()).partitions["train"].rows == 0
+
+
+async def test_a_declaration_or_a_task_that_does_not_suit_is_refused(tq):
+    for message, arguments in {
+        "needs groups_per_version": {"on_stale": "wait", "max_staleness": 1},
+        "needs max_staleness": {"on_stale": "retry"},
+        "must be one of": {"on_stale": "keep"},
+        "not among the tasks": {"tasks": ["update"], "paced_by": "train"},
+        "paced_by must be": {"paced_by": 1},
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            await tq.declare("train", **arguments)
+    await tq.declare("train", max_staleness=1, groups_per_version=2, on_stale="wait")
+    with pytest.raises(ConfigError, match="was declared with on_stale='wait'"):
+        await tq.declare("train", on_stale="drop")
+    with pytest.raises(ConfigError, match="paced_by"):
+        await anext(stream(tq))
+    await tq.declare("train", paced_by="update")
+    with pytest.raises(ConfigError, match="needs sampler='group'"):
+        await anext(stream(tq))
+
+
+@pytest.fixture
+async def trainer(tq):
+    """A trainer under "wait", which takes one group for each version."""
+    await tq.declare(
+        "train", tasks=["update"], max_staleness=1, groups_per_version=1, on_stale="wait"
+    )
+    async with groups(tq, sampler_options={"drop_uniform": "reward"}, timeout=0) as source:
+        yield source
+
+
+@pytest.mark.parametrize("end", ["finish", "fail", "filter"])
+async def test_a_step_waits_for_the_group_that_would_expire(tq, trainer, end):
+    slow = await tq.group("train", "slow").__aenter__()
+    await roll_out(tq, "first", [0, 0], tags=rewards(0, 1))
+    assert await take(trainer) == [0, 0]  # the slow one still has a version to spare
+    await tq.set_version("train", 1)
+    await roll_out(tq, "second", [1, 1], tags=rewards(0, 1))
+    with pytest.raises(Timeout, match="group 'slow', of version 0, is still open"):
+        await anext(trainer)
+    await slow.put({"x": [2, 2]}, tags=rewards(0, end != "filter"))
+    await slow.__aexit__(KeyError if end == "fail" else None, None, None)
+    assert await take(trainer) == ([2, 2] if end == "finish" else [1, 1])
+
+
+async def test_a_step_waits_for_a_group_of_a_fixed_size(tq, trainer):
+    await put_group(tq, "slow", [0], size=2, tags=rewards(0))
+    await tq.set_version("train", 1)
+    await put_group(tq, "quick", [1, 1], tags=rewards(0, 1))
+    with pytest.raises(Timeout, match="group 'slow', of version 0, has 1 of its 2 rows"):
+        await anext(trainer)
+    await put_group(tq, "slow", [0], size=2, tags=rewards(1))
+    assert await take(trainer) == [0, 0]
+
+
+async def test_a_resumed_rollout_overtakes_a_prefetched_step(tq, trainer):
+    await tq.set_version("train", 1)
+    with pytest.raises(Timeout):
+        await anext(trainer)
+    await roll_out(tq, "new", [1, 1], tags=rewards(0, 1))
+    assert (await tq.status()).partitions["train"].tasks["update"].leased == 2
+    async with tq.group("train", "resumed") as group:
+        await group.put({"x": [0, 0]}, tags=rewards(0, 1), version=0)
+        with pytest.raises(Timeout, match="group 'resumed', of version 0"):
+            await anext(trainer)
+    assert await take(trainer) == [0, 0]

@@ -157,7 +157,7 @@ SIGNATURES = {
     "Queue.delete": "(partition, *, timeout=None)",
     "Queue.status": "(*, timeout=None)",
     "Queue.checkpoint": "(url, *, storage_options=None, timeout=None)",
-    "Queue.restore": "(url, *, storage_options=None, timeout=None)",
+    "Queue.restore": "(url, *, replace=False, storage_options=None, timeout=None)",
     "Queue.aclose": "()",
 }
 

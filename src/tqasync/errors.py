@@ -52,6 +52,15 @@ class LeaseLost(Error, RuntimeError):
     """These rows are no longer this consumer's. They will be delivered again."""
 
 
+class Abandoned(LeaseLost, NotFound):
+    """Work or rows are from before a `restore(replace=True)`. Catch it as either of its bases."""
+
+
+def abandoned(consequence: str) -> Abandoned:
+    """The error for work that was under way when the queue went back to a checkpoint."""
+    return Abandoned(f"the queue was taken back to a checkpoint, so {consequence}")
+
+
 class DataLost(Error, OSError):
     """Storage no longer holds the bytes that were put."""
 

@@ -43,7 +43,7 @@ def _is_a_write(connection, timeout, kind, *arguments):
 
 
 def _installs_a_checkpoint(connection, timeout, kind, *arguments):
-    return kind is wire.Restore and len(arguments) == 3
+    return kind is wire.Restore and len(arguments) > 2
 
 
 def _has_restored(journal_writer, held, pending):

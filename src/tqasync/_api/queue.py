@@ -23,6 +23,7 @@ from tqasync._client.writes.arguments import (
     group_key,
     put_request,
 )
+from tqasync._client.writes.outputs import forget_steps_in_hand, lineage_in_hand
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.tags import to_builtin
@@ -184,6 +185,8 @@ class Queue:
         request = put_request(
             partition, data, keys, tags, timeout, groups, group_size, version, self._encoder_of
         )
+        if consumes is None:
+            request.lineage = lineage_in_hand(self._client.connection)
         return await put(self._client, request, consumes)
 
     def writer(
@@ -263,9 +266,11 @@ class Queue:
 
         Raises:
             ConfigError: The version goes back further than a lagging rank could.
+            LeaseLost: The caller's step is from before a `restore(replace=True)`.
         """
         number = checks.integer("version", version, least=0)
-        await self._request(timeout, wire.SetVersion, _partition(partition), number)
+        lineage = lineage_in_hand(self._client.connection)
+        await self._request(timeout, wire.SetVersion, _partition(partition), number, lineage)
         self._writers.note_version(partition, number)
 
     async def wait_version(
@@ -280,6 +285,7 @@ class Queue:
 
         Raises:
             Sealed: The partition was sealed first.
+            LeaseLost: A `restore(replace=True)` lowered the version meanwhile.
             Timeout: The time ran out.
         """
         limit = checks.seconds("timeout", timeout)
@@ -473,7 +479,8 @@ class Queue:
             bool(dropped),
         )
         drops = tuple(Drop(drop.task, drop.reason, drop.error) for drop in found.drops)
-        return self._client.build_meta(partition, found.row_metadata, found.fields, drops=drops)
+        origin, rows = self._client.connection.origin_of(found.lineage), found.row_metadata
+        return self._client.build_meta(partition, rows, found.fields, drops=drops, origin=origin)
 
     async def get(
         self,
@@ -621,6 +628,7 @@ class Queue:
         self,
         url: StrPath,
         *,
+        replace: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -631,16 +639,23 @@ class Queue:
 
         Args:
             url: The folder or URL that `checkpoint` was given.
+            replace: Discard all that the queue holds. Its clients' work under way ends with
+                `LeaseLost`, and they go on from the checkpoint. Every rank of a job may call it.
             storage_options: fsspec's options for that URL, unless they are the queue's own.
             timeout: Seconds that each wait may take: for the controller, for storage or for `url`.
 
         Raises:
-            ConfigError: The queue holds rows.
+            ConfigError: The queue holds rows, and `replace` is not given.
             NotFound: There is no checkpoint at `url`.
+            DataLost: The checkpoint is damaged.
             Full: The rows do not fit the queue's capacity.
             Timeout: The time ran out.
         """
-        await self._client.checkpoints.restore(url, storage_options, timeout)
+        if not isinstance(replace, bool):
+            raise ConfigError(f"replace must be True or False, not {replace!r:.60}")
+        await self._client.checkpoints.restore(url, storage_options, timeout, replace=replace)
+        if replace:
+            forget_steps_in_hand(self._client.connection)
 
     async def _reclaim(self, partition: str, removed: wire.Removed, timeout: float | None) -> None:
         """Wait up to `timeout` for the bytes of removed rows to be freed."""

@@ -17,7 +17,7 @@ from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
-from tqasync._client.writes.outputs import forget_puts, note_put
+from tqasync._client.writes.outputs import forget_puts, lineage_in_hand, note_put
 from tqasync._client.writes.sender import BufferSender
 from tqasync._codec.copies import ColumnCopier, TooLarge
 from tqasync._codec.cuda_streams import call_on_streams, current_streams
@@ -25,7 +25,7 @@ from tqasync._codec.inputs import Data
 from tqasync._codec.objects import ObjectCodec
 from tqasync._formatting import show_count
 from tqasync._wire import metadata_bytes
-from tqasync.errors import ConfigError, Disconnected, Error, Timeout
+from tqasync.errors import ConfigError, Disconnected, Error, Timeout, abandoned
 
 logger = logging.getLogger("tqasync.client.writer")
 
@@ -43,7 +43,7 @@ class Writers:
         self._thread: LoopThread | None = None
         self.is_closed = False
         self._senders: dict[WriteBuffer, BufferSender] = {}
-        # Only that thread touches these:
+        # Only that thread changes these:
         self._own: ClientContext | None = None
         self._connecting = asyncio.Lock()
 
@@ -75,6 +75,14 @@ class Writers:
         """Commit the buffer's puts as far as there is room, and fail it if any are left."""
         if self._thread and buffer in self._senders:
             await self._thread.run(self._stop(buffer))
+
+    def lineage(self) -> int:
+        """The lineage of a put that is made now: its step's, or the latest that is heard of."""
+        connection, own = self.client.connection, self._own
+        in_hand = lineage_in_hand(connection)
+        if in_hand is not None:
+            return in_hand
+        return max(connection.lineage, own.connection.lineage if own else 0)
 
     def note_version(self, partition: str, version: int) -> None:
         """Tell the writers at once of a version that a call of this `Queue` has set or seen."""
@@ -140,6 +148,15 @@ def _warn_of_unwritten(buffer: WriteBuffer, cause: str) -> None:
         )  # fmt: skip
 
 
+def _warn_of_abandoned(buffer: WriteBuffer) -> None:
+    if rows := sum(put.request.rows for put in buffer.take_abandoned()):
+        logger.warning(
+            "the queue was taken back to a checkpoint, so the writer of partition %r has "
+            "discarded %s from before that",
+            buffer.partition, show_count(rows, "row"),
+        )  # fmt: skip
+
+
 class Writer:
     """Buffers the puts of a producer that makes rows one at a time. Get one from `Queue.writer`.
 
@@ -148,6 +165,9 @@ class Writer:
 
     The first put that is refused ends the writer. The next call raises that error, and its
     `unwritten` holds that put and all later ones. Every further `put` and `flush` raises it too.
+
+    A writer outlasts a `restore(replace=True)`, which discards its puts. The next `flush` or the
+    exit raises `LeaseLost` for those, unless a newer put has come first and logged a warning.
     """
 
     def __init__(self, writers: Writers, partition: str, size: int, timeout: float | None) -> None:
@@ -243,6 +263,7 @@ class Writer:
             raise self._outside_block()
         if not await buffer.wait(buffer.position):
             raise self._refusal(buffer)
+        self._raise_if_abandoned(buffer)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the puts under way, and flush.
@@ -270,6 +291,8 @@ class Writer:
             await shielded(self._close(buffer, is_clean))
         if is_clean and buffer.rows:
             raise self._refusal(buffer)
+        if is_clean:
+            self._raise_if_abandoned(buffer)
 
     async def _close(self, buffer: WriteBuffer, is_clean: bool) -> None:
         await self._writers.close(buffer)
@@ -305,6 +328,7 @@ class Writer:
     ) -> WriteRequest:
         request = put_request(self.partition, data, keys, tags, None, groups, group_size, version)
         request.timeout, request.cuda_streams = self._timeout, []  # the copies are on the CPU
+        request.lineage = self._writers.lineage()
         if version is None:
             request.version, request.version_is_default = buffer.version, True
         return request
@@ -336,9 +360,24 @@ class Writer:
         await self._writers.client.writes.refuse_if_too_large(request, request.columns)
 
     def _add(self, buffer: WriteBuffer, put: BufferedPut) -> None:
+        if (put.request.lineage or 0) < self._writers.client.connection.replaced_at:
+            self._raise_if_abandoned(buffer, put)
         if not buffer.add(put):
             raise self._refusal(buffer, put) if buffer.error else self._outside_block()
         note_put(buffer, put.position)
+        if buffer.abandoned:
+            _warn_of_abandoned(buffer)
+
+    def _raise_if_abandoned(self, buffer: WriteBuffer, *own: BufferedPut) -> None:
+        """Raise `LeaseLost` with the puts that a restore has refused, if there are any."""
+        if puts := [*buffer.take_abandoned(), *own]:
+            rows = show_count(sum(put.request.rows for put in puts), "row")
+            error = abandoned(
+                f"the writer of partition {self.partition!r} has discarded {rows} from before "
+                "that. This error's `unwritten` holds them, and the writer goes on"
+            )
+            error.unwritten = tuple(put.arguments() for put in puts)
+            raise error
 
     def _refusal(self, buffer: WriteBuffer, *own: BufferedPut) -> Error:
         """The buffer's error, with the puts that no earlier call has handed back."""

@@ -171,22 +171,36 @@ class CheckpointClient:
         await folder.result(writing)
 
     async def restore(
-        self, url: StrPath, options: _Options = None, timeout: float | None = None
+        self,
+        url: StrPath,
+        options: _Options = None,
+        timeout: float | None = None,
+        *,
+        replace: bool = False,
     ) -> None:
         connection, folder = self.connection, self._folder(url, options, timeout)
-        reader, stored = None, _Names()
+        reader, stored, begun = None, _Names(), None
         try:
             reader = CheckpointReader(*await folder.run(folder.open_filesystem))
             index, state = await folder.run(reader.begin)
-            await connection.request(timeout, wire.Restore, state, index.sizes)
+            if replace:
+                begun = await connection.request(
+                    timeout, wire.BeginRestore, state, index.sizes, folder.timeout
+                )
+                if begun.is_done:
+                    return
+            else:
+                await connection.request(timeout, wire.Restore, state, index.sizes)
             await self._copy_in(index, folder, reader, stored)
             blobs = [stored[number] for number in range(len(stored))]
-            await connection.request(timeout, wire.Restore, state, index.sizes, blobs)
+            await connection.request(timeout, wire.Restore, state, index.sizes, blobs, replace)
         except (ConfigError, DataLost, Full, NotFound) as error:
             raise type(error)(f"cannot restore {folder.safe_url}: {error}") from None
         finally:
             # The controller keeps the blobs that a committed restore has named.
             connection.notify(wire.Discard(list(stored.values())))
+            if begun:
+                connection.notify(wire.Cancel(begun.id))
             self.storage.unreported -= len(stored)
             await folder.close(reader.close if reader else lambda: None)
 

@@ -58,6 +58,8 @@ class Listener(Protocol):
 
     def restarted(self) -> None: ...
 
+    def replaced(self) -> None: ...
+
     def fail(self, error: Error) -> None: ...
 
     def abandon(self, *, in_order: bool) -> None: ...
@@ -127,6 +129,7 @@ class Connection:
         self.loop = asyncio.get_running_loop()
         self.new_id = itertools.count(1).__next__
         self.run = 0
+        self.replaced_at = 0  # as in `Restored`
         self._pid = os.getpid()
         self._closing = False
         self._settings = settings
@@ -335,7 +338,7 @@ class Connection:
                 if end := self.open_groups.get(message.open_id):
                     end(message.failure.error())
             elif isinstance(message, wire.Restored):
-                self._set_lineage(message.lineage)
+                self._set_lineage(message)
             elif isinstance(message, wire.Closing):
                 known_controllers.set(self.address, None)
                 reason = f"the controller at {self.address} has stopped: {message.reason}"
@@ -414,12 +417,28 @@ class Connection:
             self.channel.reset(wire.ToController, self._resent_after_restart)
             for listener in self.listeners.values():
                 listener.restarted()
+        is_same_run = resume and reply.run == self.run
         self.welcome, self.run = reply, reply.run
-        self._set_lineage(reply.lineage)
+        if not is_same_run:  # or else a `Restored` comes in its turn
+            self._set_lineage(reply)
         known_controllers.set(self.address, suggested_policy(reply))
 
-    def _set_lineage(self, lineage: int) -> None:
-        self.lineage, self.origin = lineage, f"{self.welcome.queue}.{lineage}"
+    def _set_lineage(self, news: wire.Welcome | wire.Restored) -> None:
+        self.lineage, self.origin = news.lineage, f"{self.welcome.queue}.{news.lineage}"
+        before, self.replaced_at = self.replaced_at, news.replaced_at
+        if before < self.replaced_at:
+            for listener in list(self.listeners.values()):
+                listener.replaced()
+
+    def origin_of(self, lineage: int | None) -> str:
+        """The origin of a reply's ids. A restore may come before its caller has read the reply."""
+        is_current = lineage == self.lineage or lineage is None
+        return self.origin if is_current else f"{self.welcome.queue}.{lineage}"
+
+    def is_abandoned(self, origin: str) -> bool:
+        """Whether rows of this origin are this queue's, from before a replacing restore."""
+        queue, _, lineage = origin.rpartition(".")
+        return queue == self.welcome.queue and int(lineage) < self.replaced_at
 
     def _resent_after_restart(self, unconfirmed: list[wire.Message]) -> list[wire.Message]:
         """What to send a restarted controller: these messages, and every unanswered request.

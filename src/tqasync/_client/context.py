@@ -27,7 +27,7 @@ from tqasync._formatting import show_error
 from tqasync._net.address import Address
 from tqasync._schema import field_keys
 from tqasync._settings import Settings
-from tqasync.errors import ConfigError, Disconnected, NotFound
+from tqasync.errors import ConfigError, Disconnected, NotFound, abandoned
 from tqasync.meta import BatchMeta
 from tqasync.protocols import Site, Storage
 
@@ -154,7 +154,7 @@ class ClientContext:
             versions=tuple(row_metadata.versions) if row_metadata.versions else (0,) * len(ids),
             probabilities=tuple(row_metadata.probabilities) if row_metadata.probabilities else None,
             group_ids=tuple(row_metadata.group_ids) if row_metadata.group_ids else nones,
-            _queue=self.connection.origin,
+            _queue=others.pop("origin", None) or self.connection.origin,
             **others,
         )
 
@@ -163,6 +163,8 @@ class ClientContext:
         if not isinstance(meta, BatchMeta):
             raise ConfigError(f"expected a BatchMeta, not a {type(meta).__name__}")
         if meta._queue != self.connection.origin:
+            if self.connection.is_abandoned(meta._queue):
+                raise abandoned(f"the rows of {meta!r} have gone, and their lease with them")
             raise NotFound(
                 f"{meta!r} names rows of another queue, or from before a restore; "
                 "find them here by key"
@@ -194,6 +196,8 @@ class ClientContext:
         if error is not None:
             checks.instance("error", error, str | BaseException, "an exception or a string")
             error = show_error(error)
+        if release and isinstance(meta, BatchMeta) and self.connection.is_abandoned(meta._queue):
+            return  # as for any rows that are no longer leased
         lease_ref = self.lease_ref(meta)
         stream = self.connection.listeners.get(lease_ref.stream)
         if stream and not release and (later := stream.positions_to_come(lease_ref.step)):
@@ -207,6 +211,8 @@ class ClientContext:
         await self.connection.request(
             timeout, wire.Settle, lease_ref, target_ids(meta), release, error
         )
+        if not release:
+            self.check_meta(meta)  # the ack may have crossed a restore
 
 
 def connector(arguments: Mapping[str, Any]) -> Callable[[], Coroutine[Any, Any, ClientContext]]:

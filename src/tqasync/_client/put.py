@@ -44,8 +44,9 @@ def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written
         request.encoded.form,
         written.first,
     )
-    if written.row_metadata:
-        return client.build_meta(request.partition, written.row_metadata, form.fields)
+    origin = client.connection.origin_of(written.lineage)
+    if metadata := written.row_metadata:
+        return client.build_meta(request.partition, metadata, form.fields, origin=origin)
     nones: tuple[Any, ...] = (None,) * rows
     if grouping is None:
         groups = group_ids = nones
@@ -63,7 +64,7 @@ def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written
         groups,
         tuple(request.version) if type(request.version) is list else (written.version,) * rows,
         group_ids=group_ids,
-        _queue=client.connection.origin,
+        _queue=origin,
     )
 
 

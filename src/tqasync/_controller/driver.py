@@ -152,7 +152,8 @@ class ControllerDriver:
             self.on_connect(session, channel)
 
         async def exchange() -> None:
-            greeting = replace(welcome, lineage=self._machine.ledger.lineage)
+            ledger = self._machine.ledger
+            greeting = replace(welcome, lineage=ledger.lineage, replaced_at=ledger.replaced_at)
             socket.send(msgpack.encode(greeting))
             if await channel.exchange(socket, partial(self._receive, session)):
                 grace.shorten(grace.least)

@@ -21,7 +21,7 @@ _FEW_ROWS = 1024  # up to which looking at a repeated row again is quicker than 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     partition = ledger.partitions.get(request.partition)
     if request.dropped:
-        return _find_dropped(partition, request)
+        return _find_dropped(partition, request, ledger.lineage)
     known = partition.ids_of(request.keys or ()) if partition else {}
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
@@ -39,10 +39,10 @@ def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     else:
         slots = table.slots_of(np.array([known[key] for key in request.keys], np.int64))
     slots, fields = _filter(partition, table, slots, request)
-    return wire.Found(request.id, partition.row_metadata(slots), fields)
+    return wire.Found(request.id, partition.row_metadata(slots), fields, lineage=ledger.lineage)
 
 
-def _find_dropped(partition: Partition | None, request: wire.Find) -> wire.Found:
+def _find_dropped(partition: Partition | None, request: wire.Find, lineage: int) -> wire.Found:
     if partition is None or not partition.schema.declared.keep_dropped:
         raise ConfigError(
             f"partition {request.partition!r} keeps no dropped rows: call "
@@ -65,7 +65,8 @@ def _find_dropped(partition: Partition | None, request: wire.Find) -> wire.Found
         slots = np.array([latest[key] for key in request.keys], np.intp)
     slots, fields = _filter(partition, table, slots, request)
     drops = [partition.dropped[id].drop for id in ascending[slots].tolist()]
-    return wire.Found(request.id, metadata_of([copies[slot] for slot in slots]), fields, drops)
+    row_metadata = metadata_of([copies[slot] for slot in slots])
+    return wire.Found(request.id, row_metadata, fields, drops, lineage)
 
 
 def _filter(

@@ -20,6 +20,7 @@ from tqasync._controller.monitoring.monitor import Monitor
 from tqasync._controller.persistence import capture, restore
 from tqasync._controller.persistence.capture import BlobsCopy
 from tqasync._controller.persistence.checkpoints import CheckpointHandler
+from tqasync._controller.persistence.replacement import QueueReplacer
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.resume import ResumeHandler
 from tqasync._controller.scheduling.registry import Schedulers
@@ -105,7 +106,9 @@ class StateMachine:
         self._feed_seeker = feed_seeker
         self._feeds = feeds = FeedHandler(ledger, sessions, schedulers, sequencer, feed_seeker)
         resume = ResumeHandler(ledger, sessions, schedulers, feed_seeker)
-        self._checkpoints = checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter)
+        replacer = QueueReplacer(ledger, sessions, partitions, groups, limiter, feed_seeker)
+        checkpoints = CheckpointHandler(ledger, sessions, schedulers, limiter, replacer)
+        self._checkpoints = checkpoints
         self.monitor = Monitor(
             ledger, clock, sessions, schedulers, limiter, groups, sequencer, warn_after
         )
@@ -135,7 +138,7 @@ class StateMachine:
             Route(wire.OpenGroup, validation.check_group, self._open_group),
             Route(wire.CloseGroup, None, groups.close, done=True),
             Route(wire.DropGroup, validation.check_group, groups.drop_key, done=True),
-            Route(wire.SetVersion, validation.check_version, groups.set_version, done=True),
+            Route(wire.SetVersion, validation.check_set_version, groups.set_version, done=True),
             Route(wire.WaitVersion, validation.check_version, groups.wait_version),
             Route(wire.WatchVersion, None, groups.watch_version),
             # Streams
@@ -162,6 +165,7 @@ class StateMachine:
             Route(wire.BeginCheckpoint, None, checkpoints.begin),
             Route(wire.ReadCheckpoint, None, checkpoints.read_page),
             Route(wire.ReleaseBlobs, None, checkpoints.release_blobs),
+            Route(wire.BeginRestore, None, checkpoints.begin_restore),
             Route(wire.Restore, validation.check_restore, checkpoints.restore, done=True),
         )
 

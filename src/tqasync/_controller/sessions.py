@@ -319,6 +319,12 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
                 if reply is not True:
                     parked.session.send(reply)
 
+    def fail(self, key: Key, error: Error) -> None:
+        """Refuse every request with this key."""
+        for attempt, (parked, _) in list(self[key].items()):
+            self._remove(key, attempt)
+            parked.fail(error)
+
     def _remove(self, key: Key, attempt: Attempt, *, succeeded: bool = False) -> None:
         _, give_up = self[key].pop(attempt)
         if not self[key]:

@@ -26,7 +26,7 @@ from tqasync._schema import (
     parents_of,
     show_field,
 )
-from tqasync.errors import ConfigError, NotFound
+from tqasync.errors import ConfigError, NotFound, abandoned
 
 TAGS = msgpack.Decoder(dict[str, Any])
 _FLAT_TAGS = msgpack.Decoder(dict[str, str | float | bool | None])
@@ -79,6 +79,8 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
             raise malformed("an update needs an id for each row, and no keys or groups")
         check_ids(header.ids, distinct=True)
         _check_lineage(ledger, header.lineage)
+    elif ledger.replaced_at:
+        _check_not_abandoned(ledger, header)
     if header.keys is not None:
         if not rows == len(header.keys) == len(set(header.keys)):
             raise malformed("a write needs a key of its own for each row")
@@ -126,7 +128,30 @@ def check_settle(ledger: Ledger, request: wire.Settle) -> None:
 def _check_lineage(ledger: Ledger, lineage: int | None) -> None:
     """Refuse ids from before a restore, since they may now name other rows."""
     if lineage is not None and lineage != ledger.lineage:
+        if lineage < ledger.replaced_at:
+            raise abandoned("these rows have gone")
         raise NotFound("these rows are from before a checkpoint was restored; find them again")
+
+
+def _check_not_abandoned(ledger: Ledger, header: wire.WriteHeader) -> None:
+    """Refuse rows that were made before a replacing restore.
+
+    A put that neither consumes rows nor is in an entered group may show that only by its version,
+    with which its rows would pass for fresh ones.
+    """
+    if header.lineage is not None and header.lineage < ledger.replaced_at:
+        raise abandoned(f"rows that were made before that cannot go into {header.partition!r}")
+    highest, version = ledger.abandoned_versions.get(header.partition), header.version
+    is_judged = header.consumes or type(header.grouping) is int or header.version_is_default
+    if highest and version is not None and not is_judged:
+        partition = ledger.partitions[header.partition]
+        is_bounded = partition.schema.declared.max_staleness is not None
+        version = max(version, default=0) if isinstance(version, list) else version
+        if is_bounded and partition.version < version <= highest:
+            raise abandoned(
+                f"{partition} is at version {partition.version}, and takes no rows of version "
+                f"{version} until that is set again"
+            )
 
 
 def check_locate(ledger: Ledger, request: wire.Locate) -> None:
@@ -160,6 +185,12 @@ def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> Non
 
 def check_version(ledger: Ledger, request: wire.SetVersion | wire.WaitVersion) -> None:
     check_number("a version", request.version)
+
+
+def check_set_version(ledger: Ledger, request: wire.SetVersion) -> None:
+    check_version(ledger, request)
+    if request.lineage is not None and request.lineage < ledger.replaced_at:
+        raise abandoned("a step from before that cannot set a version: resume the stream first")
 
 
 def check_restore(ledger: Ledger, request: wire.Restore) -> None:

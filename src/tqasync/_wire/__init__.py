@@ -28,7 +28,7 @@ ToController: TypeAlias = (
     | Join | Next | Ack | Recalled | Settle | Leave | Seek | GetPositions | SeekAll
     | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
     | OpenCatalog | WatchAssignments | BeginPass
-    | BeginCheckpoint | ReadCheckpoint | ReleaseBlobs | Restore
+    | BeginCheckpoint | ReadCheckpoint | ReleaseBlobs | BeginRestore | Restore
     | GetStatus
 )  # fmt: skip
 
@@ -38,7 +38,7 @@ ToClient: TypeAlias = (
     | GroupAdmitted | GroupEnded | Version | VersionChanged
     | TaskPositions | Joined | Rejoined | Offer | Revoke | Consent | Recall | Begin | End | Evict
     | FeedOpened | BatchAdmitted | CurrentRecipe | CatalogOpened | Assignments | PassBegun
-    | CheckpointBegun | CheckpointRead | Restored
+    | CheckpointBegun | CheckpointRead | RestoreBegun | Restored
     | StatusReply
 )  # fmt: skip
 
@@ -58,4 +58,4 @@ def starts_work(request: RpcRequest) -> bool:
         under_way = header.ids is not None or header.batch_id or isinstance(header.grouping, int)
         return not (reserved or under_way)
     waits = (OpenGroup, WaitVersion, WatchVersion, WaitFeed)
-    return isinstance(request, (*waits, BeginCheckpoint, Locate))
+    return isinstance(request, (*waits, BeginCheckpoint, BeginRestore, Locate))

@@ -37,6 +37,18 @@ class ReleaseBlobs(Message, tag="Thaw", frozen=True):
     blobs: int
 
 
+class BeginRestore(RpcRequest["RestoreBegun"], tag="BeginRestore", frozen=True):
+    """Check a checkpoint that is to replace the queue, and hold up other such until a `Cancel`."""
+
+    state: bytes
+    sizes: list[int]
+    timeout: float | None = None
+
+
+class RestoreBegun(RepeatableReply, tag="RestoreBegun", frozen=True):
+    is_done: bool  # by another rank, so that nothing is left to do
+
+
 class Restore(RpcRequest[Done], tag="Restore", frozen=True):
     """Replace the queue's state with a checkpoint's.
 
@@ -46,9 +58,12 @@ class Restore(RpcRequest[Done], tag="Restore", frozen=True):
     state: bytes
     sizes: list[int]
     blobs: list[str] | None = None
+    replace: bool = False  # whatever the queue holds
 
 
 class Restored(Message, tag="Restored", frozen=True):
     """Row ids have begun anew, so no earlier meta names a row. Answered by `CaughtUp`."""
 
     lineage: int
+    replaced_at: int = 0
+    """The lineage that the last replacing restore began. Work of earlier ones is abandoned."""

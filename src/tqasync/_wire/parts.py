@@ -110,6 +110,7 @@ class ErrorInfo(WireStruct, frozen=True):
 
     def error(self) -> errors.Error:
         kinds = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
+        kinds[errors.Abandoned.__name__] = errors.Abandoned
         return kinds.get(self.kind, errors.Error)(self.message, ids=self.ids, keys=self.keys)
 
 

@@ -51,7 +51,7 @@ class WriteHeader(WireStruct, frozen=True):
     no_default: tuple[str, ...] = ()
     """Those of these fields with no defaults. The write needs their absent rows to have values."""
 
-    lineage: int | None = None  # of `ids`, as in `Restored`
+    lineage: int | None = None  # of `ids`, or of the work that made the rows; as in `Restored`
     version_is_default: bool = False
     """Whether `version` stands for None: it was the partition's when a writer took the rows."""
 
@@ -107,6 +107,7 @@ class Reserve(RpcRequest["Reserved | WriteReply"], tag="Reserve", frozen=True):
 
 class Reserved(RepeatableReply, tag="Reserved", frozen=True):
     capacity: int
+    lineage: int = 0  # for the commit
 
 
 class Write(RpcRequest["WriteReply"], tag="Write", frozen=True):
@@ -131,6 +132,7 @@ class Written(Reply, tag="Written", frozen=True):
     schema: Schema | None = None
     version: int = 0  # unless the write gave one for each row
     group_ids: list[int | None] | None = None  # of new rows in `FixedGroups`
+    lineage: int | None = None  # of the ids
 
 
 WriteReply: TypeAlias = Written | Described
@@ -156,6 +158,7 @@ class Found(RepeatableReply, tag="Found", frozen=True):
     row_metadata: RowMetadata
     fields: tuple[str, ...]
     drops: list[DropInfo] = []
+    lineage: int | None = None  # of the ids
 
 
 class Locate(RpcRequest["Located"], tag="Locate", frozen=True):
@@ -237,6 +240,7 @@ class DropGroup(RpcRequest[Done], tag="DropGroup", frozen=True):
 class SetVersion(RpcRequest[Done], tag="SetVersion", frozen=True):
     partition: str
     version: int
+    lineage: int | None = None  # of the step that the caller has in hand
 
 
 class WaitVersion(RpcRequest["Version"], tag="WaitVersion", frozen=True):

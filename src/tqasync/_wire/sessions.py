@@ -54,6 +54,7 @@ class Welcome(WireStruct, tag="Welcome", frozen=True):
     fsync: bool = False
     outage_timeout: float = 3.0  # how long to reconnect, if there will be no restart
     process_id: ProcessId | None = None
+    replaced_at: int = 0  # as in `Restored`
 
 
 class Refusal(WireStruct, tag="Refusal", frozen=True):

@@ -27,12 +27,13 @@ from tqasync._client.writes.outputs import (
     AWAITED_OUTPUTS,
     Outputs,
     Puts,
+    StepSource,
     committed,
     puts_to_await,
     track_outputs,
 )
 from tqasync._formatting import show_error
-from tqasync.errors import ConfigError, Disconnected, Error, Timeout
+from tqasync.errors import ConfigError, Disconnected, Error, Timeout, abandoned
 from tqasync.meta import BatchMeta
 
 logger = logging.getLogger("tqasync.client.reading.consumer")
@@ -57,7 +58,9 @@ class Consumer:
         options: StreamOptions,
         prefetcher: Prefetcher,
         tracker: PositionTracker,
+        earlier: "Consumer | None" = None,
     ) -> None:
+        """`earlier` is the stream's consumer that a restore has ended."""
         self._client = client
         self._options = options
         self._prefetcher = prefetcher
@@ -82,6 +85,12 @@ class Consumer:
         self.error: BaseException | None = None  # which every further call raises
         self._left = False
         self.ended = False
+        self.is_replaced = False
+        """Whether a restore has ended it, and its stream may go on with a new consumer."""
+
+        self._steps_before: int = earlier._steps_before + earlier._steps if earlier else 0
+        queue, lineage = self._connection.welcome.queue, self._connection.lineage
+        self.source: StepSource = StepSource(queue, lineage, earlier.source if earlier else None)
         self.opened_at = monotonic()
         self._bar = None
         if options.progress:  # only then is rich imported
@@ -94,6 +103,8 @@ class Consumer:
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
+            if self._steps_before and params.max_steps is not None:
+                params = replace(params, max_steps=params.max_steps - self._steps_before)
             loaded = self._tracker.start if self._tracker.loaded else None
             self._joined = connection.send(
                 options.timeout, wire.Join, self._id, options.key, options.config, params, loaded
@@ -187,7 +198,7 @@ class Consumer:
             self._steps = self._begun_steps
             batch = convert(item[0])
             if not item[1].micro_step:
-                outputs = track_outputs(*self._options.key[:2], self.opened_at)
+                outputs = track_outputs(*self._options.key[:2], self.opened_at, self.source)
                 if self._unacked:
                     self._unacked[-1].outputs = outputs
             self._tracker.record_yield()
@@ -399,6 +410,36 @@ class Consumer:
         self._consent.clear()
         self._prefetcher.clear(keep=begun.step if isinstance(begun, wire.Begin) else None)
 
+    def replaced(self) -> None:
+        """End, since the queue was taken back to a checkpoint. A step in hand is yielded whole.
+
+        A rank that has had a step together with others raises, since all must resume as one. So
+        does a consumer with mini-steps to come, which would only train on abandoned rows.
+        """
+        options, config = self._options, self._options.config
+        is_alone = not config.lockstep and config.replicas == 1
+        has_step_in_hand = self._steps == self._begun_steps
+        may_go_on = (is_alone and not (has_step_in_hand and self._mini_steps)) or not self._steps
+        self.is_replaced = may_go_on and not (self.error or self.ended)
+        rest = list(self._batches) if self.is_replaced and has_step_in_hand else []
+        # Its `Join` may have crossed the restore.
+        self._connection.notify(wire.Leave(0, options.key, self._id, yielded=self._steps))
+        self.fail(
+            abandoned(
+                f"task {options.task!r} in partition {options.partition!r} has lost its steps: "
+                "open a new stream on every rank, and load the state that was saved with it"
+            )
+        )
+        self._batches += rest
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._batches)
+
+    def reset_position(self) -> None:
+        """Have the next consumer take the task's position, or else check a state just loaded."""
+        self._tracker.reset(loaded=self._tracker.loaded or (self._resumed and not self._steps))
+
     def fail(self, error: Error) -> None:
         if not self.ended or (self._unacked and self._options.lease_timeout):
             self.error = self.error or error
@@ -421,6 +462,7 @@ class Consumer:
         `loading` says that the stream leaves in order to load a state, and `error` is the exception
         by which it is `lost`.
         """
+        self.source.close()
         if self._left or self._joined is None:
             self._left = True
             return
@@ -452,6 +494,7 @@ class Consumer:
 
         `in_order` says that no exception can be the cause, which a dropped stream cannot tell.
         """
+        self.source.close()
         if self._left or self._joined is None:
             return
         self._left = True

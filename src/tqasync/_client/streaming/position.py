@@ -194,6 +194,12 @@ class PositionTracker:
         """Count a yielded batch. It is one assignment, which Ctrl-C cannot split."""
         self._yields += 1
 
+    def reset(self, *, loaded: bool) -> None:
+        """Forget the steps that were yielded. With `loaded`, `start` still comes from a state."""
+        self.start, self.loaded = self.start if loaded else wire.Watermark(), loaded
+        self._yields = 0
+        self._steps.clear()
+
     def clear_lag(self) -> None:
         """Count every yielded batch, since none is still waiting to be used."""
         self._lag = 0

@@ -70,7 +70,8 @@ class Stream:
             Timeout: No batch came within `timeout`. The stream stays usable.
             ConfigError: The arguments disagree with those of the task's other consumers, or the
                 task is not where a loaded state left it.
-            LeaseLost: A peer rank was lost, or this stream was left by an exception.
+            LeaseLost: A peer rank was lost, this stream was left by an exception, or it has ranks
+                in lockstep and the queue was taken back to a checkpoint.
             ProducerFailed: The partition was sealed with an error.
             NotFound: The partition was deleted.
             DataLost: Storage has lost rows of the step. The error names them.
@@ -207,11 +208,32 @@ class Stream:
                 raise LeaseLost(f"{self!r} was left by an exception: open another to resume")
             if self._closed:
                 return False
-            ready = await (self._consumer or await self._attach()).prepare()
+            consumer = self._consumer or await self._attach()
+            while True:
+                try:
+                    ready = await consumer.prepare()
+                    break
+                except Error:
+                    if not self._goes_on(consumer):
+                        raise
+                if consumer.has_batches:
+                    return True
+                consumer.reset_position()
+                consumer = self._add_consumer(await self._connect())
+        if not ready:
+            consumer.source.close()
         options = self._options
         if not ready and self._own_client and options.ack == "auto" and not options.ack_lag:
             await self.aclose()
         return ready
+
+    def _goes_on(self, consumer: Consumer) -> bool:
+        """Whether a consumer's error only says that a restore has ended it. A pass is over then."""
+        if consumer.is_replaced and not (self._locate or self._closed):
+            return True
+        if consumer.error:
+            consumer.source.close()
+        return False
 
     def _take(self, convert: Callable[[Any], Any] | None = None) -> tuple[Any, BatchMeta] | None:
         """Yield the prepared batch, on the thread that will use it. None if it has gone since.
@@ -232,20 +254,28 @@ class Stream:
 
     async def _attach(self) -> Consumer:
         """Return the consumer, which is created on first use."""
-        if self._consumer is None:
-            client = await self._connect()
-            if self._locate:
-                self._options = await self._locate(client, self._options)
-            prefetcher = Prefetcher(client, self._options, self._mover, self._fetch)
-            self._consumer = Consumer(client, self._options, prefetcher, self._tracker)
-            # Finalizers run newest first, so the rows go back before the stream's client closes.
-            weakref.finalize(self, self._consumer.abandon).atexit = False
+        if self._consumer:
+            return self._consumer
+        client = await self._connect()
+        if self._locate:
+            self._options = await self._locate(client, self._options)
+        return self._add_consumer(client)
+
+    def _add_consumer(self, client: ClientContext) -> Consumer:
+        """Create a consumer, in place of any that a restore has ended."""
+        prefetcher = Prefetcher(client, self._options, self._mover, self._fetch)
+        self._consumer = Consumer(client, self._options, prefetcher, self._tracker, self._consumer)
+        # Finalizers run newest first, so the rows go back before the stream's client closes.
+        weakref.finalize(self, self._consumer.abandon).atexit = False
         return self._consumer
 
     @property
     def _has_failed(self) -> bool:
         """Whether every further call raises, unlike after a `Timeout`."""
-        return self._consumer is not None and self._consumer.error is not None
+        consumer = self._consumer
+        if consumer is None or consumer.error is None:
+            return False
+        return not consumer.is_replaced or self._locate is not None
 
     def _abandon(self) -> None:
         """Leave without waiting, from any thread."""

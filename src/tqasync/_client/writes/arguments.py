@@ -49,6 +49,7 @@ class WriteRequest(Struct):
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
     encoded: Encoded | None = None  # for the cached schema
     origin_step: int | None = None  # the step in which `origin` yielded the rows
+    lineage: int | None = None  # of the work that made the rows, where that is known
 
 
 def declared_types(

@@ -50,7 +50,7 @@ def options_of(put: WriteRequest) -> Hashable:
     """What the puts of one batch have in common, beside their form."""
     group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
     version = "each" if isinstance(put.version, list) else put.version
-    return version, put.version_is_default, put.timeout, group_size, not put.keys
+    return version, put.version_is_default, put.timeout, group_size, not put.keys, put.lineage
 
 
 def merge_encoded(payloads: list[Encoded]) -> Encoded:
@@ -133,7 +133,9 @@ class _AwaitedBatch(PutBatch):
             if isinstance(reply, Written):
                 own = metadata.between(start, stop) if metadata else None
                 first, ids = reply.first + start, reply.group_ids and reply.group_ids[start:stop]
-                part: Written | bool = Written(0, first, own, None, reply.version, ids)
+                part: Written | bool = Written(
+                    0, first, own, None, reply.version, ids, reply.lineage
+                )
             else:
                 part = len(self.puts) > 1
             if not outcome.done():

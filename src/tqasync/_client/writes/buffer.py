@@ -63,6 +63,9 @@ class WriteBuffer:
         self.error: Error | None = None
         """Why nothing more is written."""
 
+        self.abandoned: list[BufferedPut] = []
+        """The puts that a restore has refused, until a caller is told. The others go on."""
+
         self.is_closed = False
         self._wake_sender = wake_sender
         self._pid = os.getpid()
@@ -148,6 +151,12 @@ class WriteBuffer:
             self._puts.clear()
             return puts
 
+    def take_abandoned(self) -> list[BufferedPut]:
+        """Hand over the puts that a restore has refused. Only one caller gets each."""
+        with self._lock:
+            puts, self.abandoned = self.abandoned, []
+            return puts
+
     def _has_written(self, position: int) -> bool:
         return self._written >= position or not (self._puts or self.error)
 
@@ -164,6 +173,15 @@ class WriteBuffer:
         with self._lock:
             for _ in range(count):
                 self._written = self._puts.popleft().position
+            self._wake_waiters()
+
+    def abandon_oldest(self) -> None:
+        """Remove the oldest put, which a restore has refused, with the next of its lineage."""
+        with self._lock:
+            lineage = self._puts[0].request.lineage
+            while self._puts and self._puts[0].request.lineage == lineage:
+                self.abandoned.append(put := self._puts.popleft())
+                self._written = put.position
             self._wake_waiters()
 
     def fail(self, error: Error) -> None:

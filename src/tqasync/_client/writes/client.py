@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from tqasync import _wire as wire
 from tqasync._async.tasks import TaskSet
 from tqasync._async.threads import ThreadPool
@@ -221,7 +223,7 @@ class WriteClient:
             form.inferred,
             request.absent or encoded.absent,
             encoded.no_default if encoded.absent else (),
-            None if request.ids is None else connection.lineage,
+            request.lineage if request.ids is None else connection.lineage,
             request.version_is_default,
             request.origin_step,
         )
@@ -258,6 +260,8 @@ class WriteClient:
         reply = await self._connection.request(request.timeout, wire.Reserve, header, wait)
         if not isinstance(reply, Reserved):
             return reply
+        if header.lineage is None:  # a restore during the upload must refuse it
+            header = replace(header, lineage=reply.lineage)
         try:
             return await self._commit(request, encoded, header, reply)
         except BaseException:

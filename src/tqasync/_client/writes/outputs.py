@@ -7,12 +7,16 @@ An ack waits for two kinds of the puts since its stream was opened. Context vari
 
 Waiting for every buffered put instead would deadlock a process whose producer waits for the room
 that its consumer's ack would free.
+
+The same context tells which step a plain put was made of, so that a restore can refuse it.
 """
 
 from collections.abc import Iterable
 from contextvars import ContextVar
 from time import monotonic
 from typing import Protocol, TypeAlias
+
+from tqasync._client.connection import Connection
 
 AWAITED_OUTPUTS = "the rows that were put in a writer, before acking their input"
 
@@ -32,13 +36,34 @@ Puts: TypeAlias = dict[Buffer, tuple[int, float]]
 """Some buffered puts: the position and the time of the last one in each buffer."""
 
 
+class StepSource:
+    """The queue and the lineage from which a consumer's steps come."""
+
+    __slots__ = ("earlier", "is_open", "lineage", "queue")
+
+    def __init__(self, queue: str, lineage: int, earlier: "StepSource | None") -> None:
+        """`earlier` is that of the same stream's consumer before a restore."""
+        self.queue = queue
+        self.lineage = lineage
+        self.earlier = earlier
+        self.is_open = True
+
+    def close(self) -> None:
+        """Count no further put as made of the stream's steps, since its loop is over."""
+        self.is_open = False
+        if self.earlier:
+            self.earlier.close()
+
+
 class Outputs:
     """The buffered puts that were made in the loop's body for one step."""
 
-    __slots__ = ("opened_at", "puts", "stream")
+    __slots__ = ("opened_at", "puts", "restored_by", "source", "stream")
 
-    def __init__(self, stream: tuple[str, str], opened_at: float) -> None:
+    def __init__(self, stream: tuple[str, str], opened_at: float, source: StepSource) -> None:
         self.stream = stream
+        self.source = source
+        self.restored_by = ""  # the session through which the body has restored the queue
         self.opened_at = opened_at
         self.puts: Puts = {}
 
@@ -50,9 +75,9 @@ _own_puts: ContextVar[Puts] = ContextVar("own_puts")
 """Those of this task or thread. A new task starts with a copy."""
 
 
-def track_outputs(partition: str, task: str, opened_at: float) -> Outputs:
+def track_outputs(partition: str, task: str, opened_at: float, source: StepSource) -> Outputs:
     """Count the caller's further buffered puts as the outputs of a new step of this stream."""
-    outputs, others = Outputs((partition, task), opened_at), []
+    outputs, others = Outputs((partition, task), opened_at, source), []
     for earlier in _outputs.get():
         if earlier.stream != outputs.stream:
             others.append(earlier)
@@ -65,6 +90,22 @@ def track_outputs(partition: str, task: str, opened_at: float) -> Outputs:
 def outputs_of(partition: str, task: str) -> Outputs | None:
     """The outputs that the caller has made of this stream's steps, for a manual ack."""
     return next((each for each in _outputs.get() if each.stream == (partition, task)), None)
+
+
+def lineage_in_hand(connection: Connection) -> int | None:
+    """The oldest lineage of the steps that the caller has in hand from a queue, if any."""
+    oldest = None
+    for outputs in _outputs.get():
+        source, is_own = outputs.source, outputs.restored_by == connection.session
+        if source.is_open and source.queue == connection.welcome.queue and not is_own:
+            oldest = source.lineage if oldest is None else min(oldest, source.lineage)
+    return oldest
+
+
+def forget_steps_in_hand(connection: Connection) -> None:
+    """Let the caller go on through the connection by which it has restored the queue."""
+    for outputs in _outputs.get():
+        outputs.restored_by = connection.session  # in place, as in `forget_puts`
 
 
 def note_put(buffer: Buffer, position: int) -> None:

@@ -18,7 +18,7 @@ from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
 from tqasync._client.writes.client import WriteClient
 from tqasync._codec.copies import join_columns
 from tqasync._codec.encode import Encoded
-from tqasync.errors import Disconnected, Error, Timeout
+from tqasync.errors import Abandoned, Disconnected, Error, Timeout
 
 _MAX_BYTES = 4 << 20  # of one write, as the buffer counts them
 
@@ -78,6 +78,8 @@ class BufferSender:
             if puts := buffer.oldest(self._limit):
                 try:
                     buffer.remove(await self._send_some(puts))
+                except Abandoned:
+                    buffer.abandon_oldest()
                 except Exception as error:  # noqa: BLE001 - the writer's next call raises it
                     buffer.fail(self._refusal(error))
                     return

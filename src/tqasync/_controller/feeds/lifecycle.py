@@ -38,6 +38,10 @@ _CANNOT_REWIND = (
     "a state was loaded while the feed's owner was disconnected, and a running feed over an "
     "iterator cannot rewind: open the feed again, with a new iterator"
 )
+_CANNOT_GO_BACK = (
+    "the queue was taken back to a checkpoint, and a running feed over an iterator cannot rewind: "
+    "open the feed again, with a new iterator"
+)
 
 
 @dataclass
@@ -100,6 +104,30 @@ class FeedSeeker:
         if recipe:
             self._schedulers.expect_feed(partition)
         self._reassign()
+
+    def resume_restored(self, before: dict[str, dict[str, FeedRecord]]) -> None:
+        """Give each restored feed to the client that ran the same one `before` the restore."""
+        for partition, feeds in self._ledger.feeds.records.items():
+            for feed in list(feeds.values()):
+                earlier = before.get(partition, {}).get(feed.name)
+                if earlier and _has_same_rows(feed, earlier.params):
+                    self._resume_restored(partition, feed, earlier)
+        self._reassign()
+
+    def _resume_restored(self, partition: str, feed: FeedRecord, earlier: FeedRecord) -> None:
+        apply, name, client = self._ledger.apply, feed.name, earlier.owner or earlier.former_owner
+        feed.first_run, feed.runs = earlier.first_run, earlier.runs  # so that no run is repeated
+        owner = client if self._sessions.is_connected(client) else ""
+        if feed.state != "running":
+            if owner:
+                apply(FeedAdopted(partition, name, owner, earlier.process))
+        elif owner and not earlier.params.repeatable:
+            apply(FeedEnded(partition, name, "left", _CANNOT_GO_BACK))
+        elif client in self._sessions:
+            position = replace(feed.position, run=f"{feed.first_run}+{feed.runs}")
+            params = replace(earlier.params, recipe=feed.params.recipe)
+            former = "" if owner else client
+            apply(FeedStarted(partition, name, owner, earlier.process, params, position, former))
 
     def note_reconnect(self, session: Session) -> None:
         """Give a client back the feeds that were repositioned while it was disconnected."""
@@ -359,9 +387,7 @@ class FeedHandler:
             and not self._is_live(feed)
         ]
         for feed in stopped:
-            with suppress(ConfigError):
-                recipe = recipes.inherit(params, feed.recipe)
-                check_same_rows(feed.name, feed.params, replace(params, recipe=recipe))
+            if _has_same_rows(feed, params):
                 return feed.name
         is_full = len(feeds) >= (partition.schema.declared.producers or 1)
         return stopped[0].name if stopped and is_full else None
@@ -397,6 +423,15 @@ def _has_leaking_rows(partition: Partition, earlier: FeedRecord, params: wire.Fe
     table = partition.table
     held = table.columns["batch"][table.live()] if "batch" in table.columns else ()
     return bool(min(held, default=earlier.next) < legacy.batches)
+
+
+def _has_same_rows(feed: FeedRecord, params: wire.FeedParams) -> bool:
+    """Whether a caller with these parameters could resume a feed."""
+    with suppress(ConfigError):
+        recipe = recipes.inherit(params, feed.recipe)
+        check_same_rows(feed.name, feed.params, replace(params, recipe=recipe))
+        return True
+    return False
 
 
 def check_same_rows(what: str, before: wire.FeedParams, after: wire.FeedParams) -> None:

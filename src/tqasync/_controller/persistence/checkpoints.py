@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import blake2b
 from itertools import accumulate, pairwise
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from tqasync import _wire as wire
 from tqasync._controller.persistence import capture, restore, snapshot_checks
 from tqasync._controller.persistence.capture import BlobsCopy
+from tqasync._controller.persistence.replacement import QueueReplacer
 from tqasync._controller.persistence.snapshot import SavedPartition, Snapshot
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session, Sessions, WaitQueue
@@ -90,14 +92,16 @@ def _take_page(pieces: Iterator[bytes]) -> list[bytes]:
 
 @dataclass
 class CheckpointHandler:
-    """Runs one export at a time, and restores checkpoints into an empty queue."""
+    """Runs one export at a time, and one replacing restore."""
 
     _ledger: Ledger
     _sessions: Sessions
     _schedulers: Schedulers
     _limiter: CapacityLimiter
+    _replacer: QueueReplacer
     _export: CheckpointExport | None = None
-    parked: WaitQueue[None] = field(default_factory=WaitQueue)
+    _restoring: Session | None = None  # the client that is copying a replacing checkpoint in
+    parked: WaitQueue[Literal["export", "restore"]] = field(default_factory=WaitQueue)
     """Advance this only while every sampler has heard of every change."""
 
     # Taking one. Exports run one at a time, so the last to write a path has the latest state.
@@ -111,7 +115,8 @@ class CheckpointHandler:
             process = self._export.session.process
             return f"process {wire.show_process(process)} is still writing another checkpoint"
 
-        self.parked.park(None, session, request, partial(self._begin, session, request.id), explain)
+        attempt = partial(self._begin, session, request.id)
+        self.parked.park("export", session, request, attempt, explain)
 
     def _begin(self, session: Session, request: int) -> wire.CheckpointBegun | None:
         if self._export or self._ledger.pending_work:
@@ -139,14 +144,43 @@ class CheckpointHandler:
 
     # Restoring one
 
+    def begin_restore(self, session: Session, request: wire.BeginRestore) -> None:
+        """Park a replacing restore until no other is under way, so that one copy is stored."""
+        self._check_fits(wire.Restore(request.id, request.state, request.sizes))
+        digest, lineage = _digest(request.state), self._ledger.lineage
+
+        def attempt() -> wire.RestoreBegun | None:
+            if self._restoring:
+                return None
+            overlaps = lineage < self._ledger.replaced_at
+            is_done = self._replacer.joins_last(session, digest, overlaps=overlaps)
+            if not is_done:
+                self._restoring, session.holds[request.id] = session, self._end_restore
+            return wire.RestoreBegun(request.id, is_done)
+
+        def explain() -> str:
+            process = wire.show_process((self._restoring or session).process)
+            return f"process {process} is still restoring a checkpoint"
+
+        self.parked.park("restore", session, request, attempt, explain)
+
+    def _end_restore(self) -> None:
+        self._restoring = None
+
     def restore(self, session: Session, request: wire.Restore) -> None:
         """Check that a checkpoint can be restored, and install it if its blobs are stored."""
-        self._check_empty()
+        if not request.replace:
+            self._check_empty()
         self._check_fits(request)
-        if request.blobs is not None:
-            if any(map(self._ledger.blobs.is_lost, request.blobs)):
-                raise DataLost("a storage unit has gone with some of its rows: restore it again")
+        if request.blobs is None:
+            return
+        if any(map(self._ledger.blobs.is_lost, request.blobs)):
+            raise DataLost("a storage unit has gone with some of its rows: restore it again")
+        if not request.replace:
             self._install(_read(request))
+        # A peer may have loaded its state while this client copied.
+        elif not self._replacer.joins_last(session, digest := _digest(request.state)):
+            self._replacer.replace(session, digest, _read(request), self._load)
 
     def _check_empty(self) -> None:
         for partition in self._ledger.partitions.values():
@@ -154,7 +188,8 @@ class CheckpointHandler:
             if rows or partition.groups.running or any(task.steps for task in tasks):
                 raise ConfigError(
                     f"only an empty queue takes a checkpoint, and {partition} has {rows} rows "
-                    "or work under way: delete the partition, or restore into a new queue"
+                    "or work under way: pass replace=True, delete the partition, or restore into a "
+                    "new queue"
                 )
 
     def _check_fits(self, request: wire.Restore) -> None:
@@ -173,6 +208,7 @@ class CheckpointHandler:
             )
 
     def _install(self, saved: Snapshot) -> None:
+        """Load a checkpoint into an empty queue, whose members go on."""
         ledger, schedulers = self._ledger, self._schedulers
         names = [each.name for each in saved.partitions]
         rejoin = [
@@ -185,22 +221,33 @@ class CheckpointHandler:
             schedulers.forget(name)
         reuses_ids = ledger.next_row > 0
         ledger.lineage += reuses_ids
-        restore.load(ledger, saved)
-        ledger.reloaded = True
-        partitions = [ledger.partitions[name] for name in names]
-        sampler_replay = restore.SamplerReplay(ledger, schedulers)
-        sampler_replay.begin(saved)
-        for partition in partitions:
-            ledger.revise(partition)  # so that no client takes it for a schema that it has seen
-        sampler_replay.rebuild_schedulers(partitions, _no_session)
-        for partition in partitions:
-            for group in list(partition.groups.running):
-                ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
+        self._load(saved)
         for join in rejoin:
             join()
         if reuses_ids:
             for session in self._sessions.values():
-                session.send(wire.Restored(ledger.lineage))
+                session.send(wire.Restored(ledger.lineage, ledger.replaced_at))
+
+    def _load(self, saved: Snapshot) -> None:
+        """Load a checkpoint, whose partitions hold no rows here and have no schedulers."""
+        ledger = self._ledger
+        restore.load(ledger, saved)
+        ledger.reloaded = True
+        partitions = [ledger.partitions[each.name] for each in saved.partitions]
+        sampler_replay = restore.SamplerReplay(ledger, self._schedulers)
+        sampler_replay.begin(saved)
+        for partition in partitions:
+            ledger.revise(partition)  # so that no client takes it for a schema that it has seen
+            partition.groups.last_id = max(partition.groups.last_id, ledger.last_group)
+        sampler_replay.rebuild_schedulers(partitions, _no_session)
+        for partition in partitions:
+            for group in list(partition.groups.running):
+                ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
+
+
+def _digest(state: bytes) -> bytes:
+    """Tell checkpoints apart. A state names its blobs, so it stands for their bytes too."""
+    return blake2b(state).digest()
 
 
 def _no_session(record: MemberRecord) -> NoReturn:
@@ -220,10 +267,9 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     # A pass belongs to its ranks, and is fed anew.
     passes = saved.feeds.passes
     partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
-    saved = replace(saved, feeds=saved.feeds.without_clients(), fences={})
-    return replace(
-        saved, partitions=partitions, sessions={}, evictions={}, kept_for={}, garbage=[], lineage=0
-    )
+    saved = replace(saved, feeds=saved.feeds.without_clients(), partitions=partitions)
+    saved = replace(saved, lineage=0, replaced_at=0, abandoned_versions={})
+    return replace(saved, sessions={}, evictions={}, fences={}, kept_for={}, garbage=[])
 
 
 def _read(request: wire.Restore) -> Snapshot:

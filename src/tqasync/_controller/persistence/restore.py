@@ -41,6 +41,8 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.revision = max(ledger.revision, saved.revision)
     ledger.last_group = max(ledger.last_group, saved.last_group)
     ledger.lineage = max(ledger.lineage, saved.lineage)
+    ledger.replaced_at = max(ledger.replaced_at, saved.replaced_at)
+    ledger.abandoned_versions |= saved.abandoned_versions
     ledger.sessions |= saved.sessions
     ledger.evictions |= saved.evictions
     ledger.fences = Fences(saved.fences)  # a checkpoint may bring steps that were fenced since

@@ -188,6 +188,8 @@ class Snapshot(Saved, frozen=True):
     feeds: FeedRegistry = field(name="feeding", default_factory=FeedRegistry)
     evictions: dict[str, tuple[str, int]] = field(name="evictions", default_factory=dict)
     fences: dict[int, Fence] = field(name="fences", default_factory=dict)
+    replaced_at: int = field(name="replaced_at", default=0)
+    abandoned_versions: dict[str, int] = field(name="abandoned_versions", default_factory=dict)
 
     @property
     def extents(self) -> list[int]:

@@ -22,7 +22,8 @@ class Ledger:
     Its attributes, and those of the objects in it, are of three kinds:
 
     - Durable: changed only by `apply`, or by loading a snapshot. Restoring a checkpoint is such a
-      load. It also raises `lineage` and `revision`, and sets `reloaded` so that all is journaled.
+      load. It also raises `lineage` and `revision`, notes what it replaces, and sets `reloaded` so
+      that all is journaled.
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
       WAITING or READY, `Task.changes`, `Partition.rate_limits`,
       `Partition.readers` with the readers' pins on blobs,
@@ -48,6 +49,12 @@ class Ledger:
         self.last_group = 0  # of deleted partitions, whose groups must not pass for new ones
         self.lineage = 0
         """How often a checkpoint has brought ids that this queue had already given out."""
+
+        self.replaced_at = 0
+        """The lineage that the last replacing restore began. Work of earlier ones is refused."""
+
+        self.abandoned_versions: dict[str, int] = {}
+        """By partition, the highest version from which such a restore has taken it back."""
 
         self.sessions: dict[str, str] = {}
         """Each client's process."""
@@ -185,6 +192,7 @@ class Ledger:
                 self.pending_work.start(partition.empty(), partition.name)
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)
+                self.abandoned_versions.pop(fact.partition, None)
                 partition.bookkeeping.hold(-partition.bookkeeping.held)
                 self.keeping_dropped.pop(fact.partition, None)
                 del self.partitions[fact.partition]

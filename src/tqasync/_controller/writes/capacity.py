@@ -28,7 +28,7 @@ from tqasync._controller.writes.bookkeeping import BookkeepingLimiter
 from tqasync._controller.writes.trimming import trim_dropped
 from tqasync._schema import show_field
 from tqasync._sizes import never_fits, show_size
-from tqasync.errors import Full, NotFound
+from tqasync.errors import Error, Full, NotFound
 
 ReserveOrWrite: TypeAlias = wire.Reserve | wire.Write
 WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
@@ -192,6 +192,11 @@ class CapacityLimiter:
         why = partial(session.with_hidden_cause, partition.name, why)
         self._parked.park(key, session, request, attempt_or_sleep, why, give_up=give_up)
         self.waiting[partition.name] += 1
+
+    def fail_waiting(self, error: Error) -> None:
+        """Refuse every parked write."""
+        for key in list(self._parked):
+            self._parked.fail(key, error)
 
     def _note_cause(self, partition: Partition, header: wire.WriteHeader) -> None:
         """Note whether a write that must go on waiting does so for its bookkeeping."""

@@ -143,7 +143,8 @@ class WriteHandler:
             room = _Reservation(partition, header.nbytes, write_bytes(header))
             room.take()
             session.holds[request.id] = room
-            session.send(wire.Reserved(request.id, self._limiter.capacity_of(partition)))
+            capacity = self._limiter.capacity_of(partition)
+            session.send(wire.Reserved(request.id, capacity, self._ledger.lineage))
         return True
 
     def _commit(
@@ -182,7 +183,8 @@ class WriteHandler:
             self._schedulers.consume(header.consumes)
         schema = partition.schema if partition.schema.revision != header.revision else None
         version = version if type(version) is int else partition.version
-        return wire.Written(write.id, first, row_metadata, schema, version, group_ids)
+        lineage = self._ledger.lineage
+        return wire.Written(write.id, first, row_metadata, schema, version, group_ids, lineage)
 
     def _check_merged_tags(self, partition: Partition, ids: Ids, tags: list[bytes | None]) -> None:
         """Refuse an update that is within the limit on tags, but would take a row beyond it."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tqasync
+from tests.durable.controllers import restartable
 from tests.rl.queues import on_ranks, put_group, row_counts, stream
 from tqasync import ConfigError, LeaseLost, Rank, SchemaError
 
@@ -262,3 +263,67 @@ async def test_bad_arguments_are_refused_at_once(tq, arguments, message):
 async def test_the_rows_of_all_passes_count_against_the_limit(tq):
     with pytest.raises(ConfigError, match=r"max_rows=.*lower passes"):
         await anext(stream(tq, 1 << 20, passes=8))
+
+
+async def test_a_share_is_fetched_once(tmp_path):
+    async with tqasync.open(f"file://{tmp_path}") as tq:
+        await put_rows(tq, [0, 1, 2, 3], empty=torch.zeros(4, 0))
+        seen = []
+        async for batch, _ in stream(tq, 4, fields=["x", "empty"], mini_batches=2, passes=2):
+            for blob in [path for path in tmp_path.rglob("*") if path.is_file()]:
+                blob.write_bytes(b"")
+            seen += batch["x"].values().tolist()
+    assert Counter(seen) == {1: 2, 2: 4, 3: 6}
+
+
+async def test_every_mini_step_moves_to_the_device(tq):
+    await put_rows(tq, [1, 2])
+    devices = [b["x"].device.type async for b, _ in stream(tq, 2, passes=3, device="meta")]
+    assert devices == ["meta"] * 3
+
+
+async def test_closing_a_stream_between_mini_steps_ends_it(tq):
+    await put_rows(tq, [1, 2])
+    trainer = stream(tq, 2, passes=3)
+    await anext(trainer)
+    await trainer.aclose()
+    assert [item async for item in trainer] == []
+    assert await row_counts(tq) == (0, {})
+
+
+def test_a_loader_transforms_each_pass_anew_with_or_without_workers():
+    def load(workers):
+        dataset = tqasync.StreamingDataset(
+            tq.address, "train", task=f"with {workers}", fields=["x"], batch_size=4, **options
+        )
+        loader = tqasync.StreamingDataLoader(
+            dataset,
+            num_workers=workers,
+            transform=lambda batch: batch["x"].add_(10).tolist(),
+            multiprocessing_context="fork",
+        )
+        return [(values, meta.mini_step) for values, meta in loader]
+
+    options = {"mini_batches": 2, "passes": 2, "micro_batch_size": 1}
+    with tqasync.sync.open() as tq:
+        tq.put("train", {"x": list(range(6))})
+        tq.seal("train")
+        items = load(0)
+        assert load(2) == items
+    assert sorted(value for [value], _ in items) == sorted([*range(10, 16)] * 2)
+    assert [number for _, number in items] == [0, 0, 1, 1, 2, 2, 3, 3, 0, 1, 2, 3]
+
+
+async def test_ranks_agree_on_a_step_across_a_restart(tmp_path):
+    options = {"mini_batches": 2, "passes": 2, "balance": "x", "totals": ["n"]}
+    with restartable(tmp_path) as controller:
+        async with tqasync.connect(controller.address) as tq:
+            await put_rows(tq, range(1, 9))
+            early, late = (stream(tq, 4, rank=Rank(rank, 2), **options) for rank in range(2))
+            begun = [await anext(early)]
+            controller.restart()
+            ranks = [begun + [item async for item in early], [item async for item in late]]
+            assert await row_counts(tq) == (8, {})
+    assert counters(ranks[0]) == counters(ranks[1])
+    for first, second in zip(*map(mini_steps, ranks), strict=True):
+        assert first[0].totals == second[0].totals == {"n": tokens(first + second)}

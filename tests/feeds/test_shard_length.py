@@ -26,11 +26,17 @@ def manage():
 @pytest.mark.parametrize(("rows", "ranks"), [(0, 1), (16, 2), (17, 2), (21, 2), (11, 3)])
 def test_the_length_is_the_number_of_batches_that_each_rank_gets(manage, rows, ranks):
     choices = [{}, {"micro_batch_size": 2, "sampler": "shuffle"}, {"max_steps": 2}]
+    choices.append({"mini_batches": 3, "passes": 2})
     with manage(numbers(rows), ranks) as manager:
         for arguments, tail in itertools.product(choices, ("keep", "pad", "drop")):
             for rank in range(ranks):
                 shard = manager.get_dataset_shard("d", rank, tail=tail, **arguments)
                 assert len(shard) == len(list(shard)), (arguments, tail)
+
+
+def test_a_shard_of_all_fields_does_not_wait_for_a_misspelt_one_as_a_tag(manage):
+    with manage(numbers(4)) as manager, pytest.raises(tqasync.ConfigError, match="'m' is no field"):
+        next(iter(manager.get_dataset_shard("d", 0, balance="m")))
 
 
 def test_a_copy_knows_its_length_without_a_queue(manage):

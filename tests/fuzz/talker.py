@@ -138,6 +138,7 @@ class Talker:
             rng.choice([None, 1, 1, 2]) if ranked else 1,
             sampler, SAMPLERS[sampler], rng.choice(["keep", "pad", "drop"]), maybe(2), balance,
             maybe(2) if balance and not micro else None, maybe(("n",), 0.1) or (),
+            maybe(2, 0.1) or 1, maybe(2, 0.2) or 1, maybe(2, 0.1) or 1, maybe("n", 0.05),
         )  # fmt: skip
 
     def _join(self):

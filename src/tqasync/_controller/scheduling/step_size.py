@@ -49,8 +49,10 @@ class StepSizeLimit:
         if repeats:
             nbytes += repeats_bytes(repeats, self._task.table, slots)
         config = self._task.config
-        if config.passes > 1 or config.mini_batches > 1:
-            nbytes += mini_steps_bytes(rows * config.passes, config.mini_steps * config.shares)
+        if config.passes * config.mini_batches > 1:
+            planned, size = rows * config.passes, config.micro_batch_size or config.batch_size
+            micro_batches = max(planned // size, config.mini_steps * config.shares)
+            nbytes += mini_steps_bytes(planned, micro_batches)
         if nbytes <= bookkeeping.ceiling:
             return ""
         what = f"a step of {show_count(rows, 'row')} of {show_count(fields, 'field')}"

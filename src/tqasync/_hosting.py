@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 from aiohttp import web
@@ -20,7 +20,7 @@ from tqasync._net.outages import OutagePolicy
 from tqasync._plugins import BACKENDS, built_in, scheme_of
 from tqasync._settings import Settings
 from tqasync._wire import Welcome
-from tqasync.protocols import Read, Storage
+from tqasync.protocols import Read, Span, Storage
 
 SPILL = "spill"
 """The unit id in the name of a spilled blob."""
@@ -107,6 +107,21 @@ class SupportsInBand(Protocol):
 
     def use_channel(self, channel: Channel[Any], /) -> None:
         """Let `put_now` store a blob by this channel, ahead of the channel's next message."""
+
+
+class MappedSpans(NamedTuple):
+    """Spans where they lie in shared memory. Their bytes may change at any moment."""
+
+    parts: list[memoryview]
+    is_intact: Callable[[], bool]
+    """Whether none has changed so far. Any thread may call this."""
+
+
+class SupportsMappedSpans(Protocol):
+    """A client's `Storage` whose blobs can be read in place."""
+
+    def map_spans(self, spans: Sequence[Span], /) -> MappedSpans | None:
+        """Return the spans, or None unless all are in memory that this process has mapped."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from tqasync._codec.numbers import (
     wider_dtypes,
 )
 from tqasync._codec.numeric_columns import Arranged, NumericColumn, numeric_column, varying_axes
-from tqasync._codec.objects import ObjectCodec
+from tqasync._codec.objects import ObjectCodec, utf8_of
 from tqasync._codec.optional_keys import present_rows
 from tqasync._codec.tensors import Array, bytes_of, name_of, torch_dtype
 from tqasync._schema import (
@@ -305,6 +305,9 @@ class ColumnEncoder:
             values = values.unbind()
         elif is_inferred and isinstance(values, np.ndarray | RaggedColumn):
             values = values.tolist()  # as the source gives a batch that has a null
+        if isinstance(values, list) and set(map(type, values)) == {str}:
+            buffers = utf8_of(values)
+            return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), inference)
         buffers, sizes = [], []
         for pieces in map(self._objects.encode, values):
             buffers += pieces

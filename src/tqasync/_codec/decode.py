@@ -58,6 +58,7 @@ class ColumnRead:
         "pinned",
         "sizes",
         "spans",
+        "strings",
     )
 
     memory: memoryview
@@ -79,6 +80,8 @@ class ColumnRead:
         """The tensor that `memory` belongs to, if that is pinned."""
 
         self.part: _Part | None = None
+        self.strings: list[str] | None = None
+        """The values, if they were decoded where they are stored. It then has no `memory`."""
 
     @property
     def is_checked(self) -> bool:
@@ -194,7 +197,7 @@ def decode(
                 field = column.part.field
                 value, lengths = _joined([gathered.pop(row) for row in range(rows)], field)
             elif field.kind == "object":
-                value = _stack(map(objects.decode, column.values()))
+                value = _stack(column.strings or map(objects.decode, column.values()))
             else:
                 value = _concatenated_rows(column)
             if field.kind == "ragged":
@@ -242,7 +245,7 @@ def decode_cost(column_reads: Sequence[ColumnRead], pad: Mapping[str, Any]) -> i
 def undecodable_rows(column: ColumnRead, objects: ObjectCodec) -> list[int]:
     """The rows with an object whose bytes are no value. For when `decode` has failed."""
     rows = []
-    values = column.values() if column.field.kind == "object" else ()
+    values = column.values() if column.field.kind == "object" and not column.strings else ()
     for row, value in zip(column.rows(), values, strict=False):
         try:
             objects.decode(value)

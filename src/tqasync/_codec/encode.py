@@ -287,5 +287,5 @@ class _ColumnMatcher:
     def _encode_strings(self, rows: list[Any]) -> EncodedColumn | None:
         if set(map(type, rows)) != {str} or sum(map(len, rows)) > _FEW_CHARACTERS:
             return None
-        buffers = list(map(utf8_of, rows))
+        buffers = utf8_of(rows)
         return EncodedColumn(OBJECTS, buffers, list(map(len, buffers)), self._inference)

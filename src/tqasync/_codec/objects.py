@@ -8,6 +8,7 @@ Large arrays, images and bytes are attachments, which encoding does not copy.
 import ctypes
 import logging
 import pickle
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
@@ -82,7 +83,7 @@ class ObjectCodec:
     def encode(self, value: Any) -> list[memoryview]:
         """Encode one value as pieces that go end to end. They may be views of its arrays."""
         if type(value) is str:
-            return [utf8_of(value)]
+            return utf8_of((value,))
         data, attachments = bytearray([_NOT_TEXT]), Attachments()
         try:
             self._pack_into(self._to_msgpack(value, (), attachments), data, 1)
@@ -277,23 +278,41 @@ def _escape_surrogates(value: str) -> str | msgpack.Ext:
     return value
 
 
-class _StringBuffer(ctypes.Array[ctypes.c_ubyte]):
-    """A string's bytes and whatever follows them. A view keeps this, and so the string, alive."""
+class _AddressSpace(ctypes.Array[ctypes.c_ubyte]):
+    """All of the process's memory. A view keeps this, and so some strings in it, alive."""
 
     _type_ = ctypes.c_ubyte
-    _length_ = 1 << 46  # ctypes would make a class for each length
+    _length_ = 1 << 62  # ctypes would make a class for each length
 
-    __slots__ = ("text",)  # each object that outlives a row brings a full collection nearer
-    text: str
+    __slots__ = ("texts",)
+    texts: list[str]
 
 
-def utf8_of(text: str) -> memoryview:
-    """A string's UTF-8, without a copy where CPython already holds it that way.
+def utf8_of(texts: Iterable[str]) -> list[memoryview]:
+    """Each string's UTF-8, without a copy where CPython already holds it that way.
 
     A put holds all its values at once, and copying them into fresh pages would dominate it.
     """
-    if len(text) >= _MIN_VIEW_LENGTH and text.isascii():
-        buffer = _StringBuffer.from_address(_address_of_utf8(text, None))
-        buffer.text = text
-        return memoryview(buffer).cast("B")[: len(text)].toreadonly()
-    return memoryview(text.encode("utf-8", "surrogatepass"))
+    buffers: list[memoryview] = []
+    viewed: list[str] = []
+    for text in texts:
+        if len(text) >= _MIN_VIEW_LENGTH and text.isascii():
+            if not viewed:  # one owner for all, since each object brings a full collection nearer
+                owner = _AddressSpace.from_address(1)  # not 0, which stands for no memory
+                owner.texts, memory = viewed, memoryview(owner).cast("B").toreadonly()
+            viewed.append(text)
+            start = _address_of_utf8(text, None) - 1
+            buffers.append(memory[start : start + len(text)])
+        else:
+            buffers.append(memoryview(text.encode("utf-8", "surrogatepass")))
+    return buffers
+
+
+def strings_of(values: list[memoryview]) -> list[str] | None:
+    """Decode values if all of them are strings. Else None."""
+    if any(value and value[0] == _NOT_TEXT for value in values):
+        return None
+    try:
+        return [str(value, "utf-8", "surrogatepass") for value in values]
+    except UnicodeDecodeError:
+        return None

@@ -8,7 +8,7 @@ from typing import TypeVar
 from tqasync import protocols
 from tqasync._async.tasks import CloseGuard, shielded, with_timeout
 from tqasync._client.connection import SLACK, Connection
-from tqasync._hosting import SupportsInBand, find_hosted
+from tqasync._hosting import MappedSpans, SupportsInBand, SupportsMappedSpans, find_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import open_storage, supports
 from tqasync._settings import Settings
@@ -93,6 +93,13 @@ class StorageClient:
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         """Fill each target with its spans if that takes no waiting, and say whether it did."""
         return not self._close_guard.error and self._get_now(targets)
+
+    def map_spans(self, spans: Sequence[Span]) -> MappedSpans | None:
+        """Return the spans where they lie, or None if they must be copied."""
+        storage = self._storage
+        if supports(storage, SupportsMappedSpans) and not self._close_guard.error:
+            return storage.map_spans(spans)
+        return None
 
     async def view(self, wanted: Sequence[tuple[Sequence[Span], int]]) -> Sequence[View | None]:
         """Return each wanted view, or None where the storage cannot make it."""

@@ -13,6 +13,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
+from tqasync._hosting import MappedSpans
 from tqasync.backends.memory._pages import HUGE_PAGE, map_aligned
 from tqasync.errors import DataLost
 from tqasync.protocols import VIEW_THRESHOLD, Span
@@ -125,6 +126,18 @@ class Arena:
                     return False
                 target[at : (at := at + size)] = payload[offset : offset + size]
         return all(words[word] == stamp for word, stamp in stamps)
+
+    def map_spans(self, unit: str, spans: Sequence[Span]) -> MappedSpans | None:
+        """The spans in place, or None unless all their blobs are at their addresses here."""
+        try:
+            addresses = {blob: BlobAddress.parse(blob) for blob, _, _ in spans}
+            if any(address.unit != unit for address in addresses.values()):
+                return None
+            payloads = {blob: self.payload(address) for blob, address in addresses.items()}
+            parts = [slice_of(payloads[blob], blob, offset, size) for blob, offset, size in spans]
+        except DataLost:
+            return None
+        return MappedSpans(parts, lambda: all(map(self.holds, addresses.values())))
 
     def check(self, addresses: Iterable[BlobAddress]) -> None:
         """Raise `DataLost` unless all these blobs are still there."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -30,6 +32,25 @@ class Copier:
             return
         loop = asyncio.get_running_loop()
         jobs = [loop.run_in_executor(self._threads, _copy, job) for job in _group_into_jobs(copies)]
+        await shielded(asyncio.gather(*jobs), interruptible=False)
+
+    async def join(self, target: memoryview, buffers: Sequence[memoryview]) -> None:
+        """Fill the target with the buffers, end to end. It ends as `copy` does.
+
+        A blob of strings has thousands of buffers, so only the threads handle each.
+        """
+        if len(target) < _INLINE_BYTES:
+            _join(target, list(buffers))
+            return
+        loop, jobs = asyncio.get_running_loop(), []
+        offsets = [0, *accumulate(map(len, buffers))]
+        for start in range(0, len(target), _JOB_BYTES):
+            stop = min(start + _JOB_BYTES, len(target))
+            first, last = bisect_right(offsets, start) - 1, bisect_left(offsets, stop) - 1
+            sources = list(buffers[first : last + 1])
+            sources[-1] = sources[-1][: stop - offsets[last]]
+            sources[0] = sources[0][start - offsets[first] :]
+            jobs.append(loop.run_in_executor(self._threads, _join, target[start:stop], sources))
         await shielded(asyncio.gather(*jobs), interruptible=False)
 
     def start(self, work: Callable[[], None]) -> Future[None]:
@@ -63,5 +84,20 @@ def _copy(copies: list[Copy]) -> None:
         if len(source) < _RELEASE_GIL_BYTES:
             target[:] = source
         else:
-            np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+            _copy_without_gil(target, source)
     copies.clear()  # the thread keeps its arguments until after it has woken the caller
+
+
+def _join(target: memoryview, sources: list[memoryview]) -> None:
+    at = 0
+    for source in sources:
+        if (size := len(source)) < _RELEASE_GIL_BYTES:
+            target[at : at + size] = source
+        else:
+            _copy_without_gil(target[at : at + size], source)
+        at += size
+    sources.clear()  # as in `_copy`
+
+
+def _copy_without_gil(target: memoryview, source: memoryview) -> None:
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

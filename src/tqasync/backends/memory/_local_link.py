@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, Self, TypeAlias, TypeVar, cast
 
 from tqasync._async.tasks import TaskSet, ignore_outcome
-from tqasync._hosting import UnitInfo
+from tqasync._hosting import MappedSpans, UnitInfo
 from tqasync._net.sockets import readable, register_socket
 from tqasync.backends.memory._arena import HEADER, LARGE, Arena, BlobAddress, LentSlab, slice_of
-from tqasync.backends.memory._copier import Copier, Copy
+from tqasync.backends.memory._copier import Copier
 from tqasync.backends.memory._pages import HUGE_PAGE, make_huge, map_aligned
 from tqasync.backends.memory._protocol import (
     ADDRESS,
@@ -122,11 +122,7 @@ class LocalLink:
                 self._remap()
             if frames := range(first_frame, (offset + size) // HUGE_PAGE):
                 await self._use_huge_pages(frames)
-            copies: list[Copy] = []
-            at = offset + HEADER
-            for buffer in buffers:
-                copies.append((self._arena.bytes[at : (at := at + len(buffer))], buffer))
-            await self._copier.copy(copies, size)
+            await self._copier.join(self._arena.bytes[offset + HEADER :][:size], buffers)
         except (asyncio.CancelledError, ConfigError):
             self._tasks.start(self._free(reply))
             raise
@@ -211,6 +207,9 @@ class LocalLink:
 
     def get_now(self, targets: Sequence[tuple[memoryview, Sequence[Span]]]) -> bool:
         return self._arena.gather(self._unit, targets)
+
+    def map_spans(self, spans: Sequence[Span]) -> MappedSpans | None:
+        return self._arena.map_spans(self._unit, spans)
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         return await self._mapper.view(wanted, self._request_pins)

@@ -12,7 +12,7 @@ import aiohttp
 from msgspec import msgpack
 
 from tqasync._async.tasks import CloseGuard, TaskSet, for_each, shielded
-from tqasync._hosting import SPILL, Spill, UnitInfo
+from tqasync._hosting import SPILL, MappedSpans, Spill, UnitInfo
 from tqasync._net import http
 from tqasync._net.address import Address
 from tqasync._net.channel import Channel
@@ -319,6 +319,11 @@ class MemoryStorage:
                 link = self._link_holding(spans[0][0])
                 return link is not None and link.get_now(targets)
         return False
+
+    def map_spans(self, spans: Sequence[Span]) -> MappedSpans | None:
+        """The spans in place, if all lie in one unit of this host."""
+        client = self._directory.clients.get(unit_of(spans[0][0])) if spans else None
+        return client.local.map_spans(spans) if client and client.local else None
 
     async def view(self, wanted: ViewSpecs) -> list[View | None]:
         """Each view that is wanted, or None where its spans must be copied by `get`."""

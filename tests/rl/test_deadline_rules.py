@@ -229,6 +229,20 @@ def test_a_lease_runs_again_once_the_wait_for_admission_has_timed_out(driver):
     assert not failed(driver)
 
 
+def test_a_lease_does_not_time_out_while_its_output_waits_for_room(driver):
+    stream, replies = worker(driver, lease_timeout=2), []
+    client = stream.client
+    client.declare("out", tasks=("next",), capacity=16)
+    filling = client.put("out", [{"y": 0}, {"y": 1}])
+    output = client.store("out", [{"y": 2}], consumes=prompt_of(stream))
+    client.send(wire.Write(driver.new_id(), *output), replies.append)
+    driver.wait(10)
+    assert not replies
+    client.call(wire.Clear, "out", wire.pack_ids(filling))
+    driver.wait(10)
+    assert (type(replies[0]), failed(driver)) == (wire.Written, 0)
+
+
 def test_a_hung_group_times_out_while_another_row_of_its_step_waits_for_its_slot(driver):
     stream = worker(driver, batch_size=2, lease_timeout=2)
     hung, waiting = (Rollout(stream.client, prompt_of(stream, position)) for position in range(2))

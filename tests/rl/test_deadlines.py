@@ -311,6 +311,23 @@ async def test_a_loader_that_is_too_slow_raises(tq, workers):
         too_slow()
 
 
+async def test_a_prompt_that_is_held_for_a_retry_does_not_time_out(tq):
+    await tq.declare("retried", tasks=["update"], max_staleness=0, on_stale="retry")
+    async with prompts(tq, lease_timeout=SOON) as source:
+        async for _, prompt in source:
+            with suppress(LeaseLost):  # on a machine that is too busy
+                async with tq.group("retried", "a", consumes=prompt) as group:
+                    await group.put({"x": [0]})
+                break
+        with pytest.raises(Timeout, match="deadline"):  # which comes after the lease's time
+            async with tq.group("train", "later", deadline=SOON):
+                await hang()
+        status = (await tq.status()).partitions["prompts"].tasks["roll"]
+        assert (status.leased, status.done) == (1, 0)
+        with pytest.raises(Timeout):
+            await anext(tq.stream("prompts", **READ, timeout=0))
+
+
 async def test_a_rank_takes_no_lease_timeout(tq):
     with pytest.raises(ConfigError, match="leave out lease_timeout, or `rank`"):
         prompts(tq, rank=Rank(0, None), lease_timeout=1)

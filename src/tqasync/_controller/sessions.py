@@ -252,6 +252,7 @@ class LikeWaits:
 class _Waiter(NamedTuple):
     parked: ParkedRequest
     give_up: Action | None
+    ended: Action | None
 
 
 class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
@@ -279,10 +280,12 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
         *,
         give_up: Action | None = None,
         cancelled: Action | None = None,
+        ended: Action | None = None,
     ) -> None:
         """Park a request behind the others with its key. See `ParkedRequest` too.
 
-        `give_up` is called if the request leaves in any other way than by a successful attempt.
+        `give_up` is called if the request leaves in any other way than by a successful attempt,
+        and `ended` however it leaves.
         """
         withdraw = partial(self._remove, key, attempt)
         if key not in self:
@@ -292,7 +295,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
             session, request.id, request.timeout, explain, withdraw, cancelled, self._withdrawn,
             self._like[key],
         )  # fmt: skip
-        self[key][attempt] = _Waiter(parked, give_up)
+        self[key][attempt] = _Waiter(parked, give_up, ended)
 
     def is_overdue(self, key: Key) -> bool:
         """Whether some request with this key has waited for long enough to warn."""
@@ -306,7 +309,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
     def serve(self, key: Key) -> None:
         """Try the requests with this key in order, until one must wait."""
         while waiters := self.get(key):
-            attempt, (parked, _) = next(iter(waiters.items()))
+            attempt, (parked, _, _) = next(iter(waiters.items()))
             try:
                 if not (reply := attempt()):
                     return
@@ -321,15 +324,17 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
 
     def fail(self, key: Key, error: Error) -> None:
         """Refuse every request with this key."""
-        for attempt, (parked, _) in list(self[key].items()):
+        for attempt, (parked, _, _) in list(self[key].items()):
             self._remove(key, attempt)
             parked.fail(error)
 
     def _remove(self, key: Key, attempt: Attempt, *, succeeded: bool = False) -> None:
-        _, give_up = self[key].pop(attempt)
+        _, give_up, ended = self[key].pop(attempt)
         if not self[key]:
             del self[key], self._like[key]
         if self._on_leave:
             self._on_leave(key)
         if give_up and not succeeded:
             give_up()
+        if ended:
+            ended()

@@ -1,7 +1,7 @@
 """Takes rows back from competing consumers that hold them past their `lease_timeout`.
 
-1. A lease's time runs from the beginning of its step. It stands still while a group waits for
-   admission with some of its rows, and starts again when such a wait ends or a group is admitted.
+1. A lease's time runs from the beginning of its step. It stands still while a group or a put that
+   consumes some of its rows has to wait, and starts again after that, and at each admission.
 2. A member that acks by hand loses the unsettled rows of that step, and goes on.
 3. A member that acks automatically is evicted, since its next request would ack the step. It has
    one timer for all its leases, and the time in which it waits for a step does not count.

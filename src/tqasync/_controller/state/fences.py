@@ -10,7 +10,7 @@ _WORDS_OF_A_FENCE = 64
 
 
 class Fence(Struct, frozen=True):
-    """The rows that were taken back from one step, and why the latest were. Snapshots store it."""
+    """The rows that were taken back from one step, and why. Snapshots store it."""
 
     ids: Ids = field(name="ids")
     cause: str = field(name="cause")
@@ -31,6 +31,8 @@ class Fences(dict[int, Fence]):
         if earlier := self.pop(step, None):
             self._words -= earlier.words
             ids = np.union1d(earlier.ids, ids)
+            if cause != earlier.cause:
+                cause = f"their group or their lease was ended; the last in their step: {cause}"
         fence = Fence(ids, cause)
         self._words += fence.words
         while self and self._words > _MAX_WORDS:

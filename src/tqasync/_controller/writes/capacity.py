@@ -189,8 +189,11 @@ class CapacityLimiter:
             self._awake[key] = None
             self.changed.add(partition.name)
         give_up = partial(ledger.discard_write, request)
+        resume = self._schedulers.pause_lease(header.consumes) if header.consumes else None
         why = partial(session.with_hidden_cause, partition.name, why)
-        self._parked.park(key, session, request, attempt_or_sleep, why, give_up=give_up)
+        self._parked.park(
+            key, session, request, attempt_or_sleep, why, give_up=give_up, ended=resume
+        )
         self.waiting[partition.name] += 1
 
     def fail_waiting(self, error: Error) -> None:

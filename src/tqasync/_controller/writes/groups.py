@@ -94,19 +94,12 @@ class GroupHandler:
         if (prompt := request.consumes) is None:
             self.parked.park(key, session, request, attempt, explain_wait)
             return
-
-        def attempt_and_resume() -> wire.Reply | bool | None:
-            if reply := attempt():
-                resume()
-            return reply
-
         self._schedulers.note_waiting(prompt, True)
         resume = self._schedulers.pause_lease(prompt)
         release = partial(self._schedulers.release, prompt)
         self.parked.park(
-            key, session, request, attempt_and_resume, explain_wait,
-            give_up=resume, cancelled=release,
-        )  # fmt: skip
+            key, session, request, attempt, explain_wait, cancelled=release, ended=resume
+        )
 
     def _admit(
         self, session: Session, partition: Partition, request: wire.OpenGroup

@@ -327,3 +327,24 @@ async def test_ranks_agree_on_a_step_across_a_restart(tmp_path):
     assert counters(ranks[0]) == counters(ranks[1])
     for first, second in zip(*map(mini_steps, ranks), strict=True):
         assert first[0].totals == second[0].totals == {"n": tokens(first + second)}
+
+
+async def test_quick_steps_keep_their_own_mini_steps(tq):
+    put = await put_rows(tq, [1] * 240)
+    items = [item async for item in stream(tq, 3, mini_batches=2, passes=2)]
+    assert [meta.mini_step for _, meta in items] == [0, 1, 2, 3] * 80
+    assert all(
+        [put.ids[row] for row in batch["x"].values()] == list(meta.ids) for batch, meta in items
+    )
+    assert Counter(real([meta for _, meta in items])) == dict.fromkeys(put.ids, 2)
+
+
+async def test_a_reader_that_skips_to_its_state_skips_every_pass(tq):
+    await put_rows(tq, [1] * 4)
+    options = {"rank": Rank(0, 1, replicas=None), "passes": 2}
+    async with stream(tq, 2, **options) as first:
+        await anext(first), await anext(first)
+        state = first.state_dict()
+    resumed = stream(tq, 2, **options)
+    await resumed.load_state_dict(state)
+    assert [(meta.step, meta.mini_step) async for _, meta in resumed] == [(1, 0), (1, 1)]

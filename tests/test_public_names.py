@@ -46,7 +46,7 @@ SHARED = (
     f"{CONNECT}, micro_batch_size=None, sampler='fifo', sampler_options=None, tail='keep', "
     "ack='auto', ack_lag=0, max_steps=None, max_wait=None, timeout=None, pad=None, device=None, "
     "pin_memory=False, max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, "
-    "totals=None, progress=False, copy=True, mini_batches=1, passes=1, align=1"
+    "totals=None, progress=False, copy=True, mini_batches=1, passes=1, align=1, record=None"
 )
 DATASET = f"task, fields, batch_size, {SHARED}, rank=None, epoch=0, prefetch=2, lease_timeout=None"
 SHARD = (
@@ -56,6 +56,7 @@ SHARD = (
 WRITER_PUT = "(data=None, *, keys=None, tags=None, groups=None, group_size=None, version=None)"
 SIGNATURES = {
     "open": OPEN,
+    "replay": "(url, *, rank=None, storage_options=None, allow_pickle=None)",
     "pack": "(batch, *, align=1, pad=0)",
     "sync.open": OPEN,
     "rendezvous": RENDEZVOUS,
@@ -113,7 +114,8 @@ SIGNATURES = {
         "sampler='fifo', sampler_options=None, tail='keep', ack='auto', ack_lag=0, prefetch=2, "
         "max_steps=None, max_wait=None, timeout=None, pad=None, device=None, pin_memory=False, "
         "max_unacked=None, max_deliveries=None, balance=None, max_tokens=None, totals=None, "
-        "progress=False, copy=True, lease_timeout=None, mini_batches=1, passes=1, align=1)"
+        "progress=False, copy=True, lease_timeout=None, mini_batches=1, passes=1, align=1, "
+        "record=None)"
     ),
     "Feed.reweight": "(weights)",
     "Queue.feed": (
@@ -199,7 +201,7 @@ def public(owner):
 def test_the_package_exports_exactly_these_names():
     names = {"open", "connect", "stream", "sync", "Queue", "Stream", "BatchMeta", "Rank", "Status"}
     names |= {"StreamingDataset", "StreamingDataLoader", "Storage", "Sampler", "Error", *ERRORS}
-    names |= {"Group", "Writer", "pack", "rendezvous"}
+    names |= {"Group", "Writer", "pack", "rendezvous", "replay"}
     names |= {"Feed", "Collocated", "Processes", "Remote"}
     names |= {"DatasetManager", "DataConfig", "ExecutionOptions", "Shard"}
     names |= {"Blend", "split", "is_shared_path", "sources"}

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tqasync._api.rendezvous import rendezvous as rendezvous
     from tqasync._client.buffered import Writer as Writer
     from tqasync._client.put import Group as Group
+    from tqasync._client.records.replay import replay as replay
     from tqasync._client.streaming.options import DatasetArguments as DatasetArguments
     from tqasync._client.streaming.options import ShardArguments as ShardArguments
     from tqasync._client.streaming.options import StreamArguments as StreamArguments
@@ -76,6 +77,7 @@ _EXPORTS = {
     "_client.writes.arguments": ["Tags"],
     "_client.buffered": ["Writer"],
     "_client.put": ["Group"],
+    "_client.records.replay": ["replay"],
     "_codec.inputs": ["Data"],
     "_codec.varlen": ["pack"],
     "_feeds.config": ["DataConfig", "DatasetConfig", "ExecutionOptions"],

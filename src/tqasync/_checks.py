@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Iterable
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -67,3 +68,8 @@ def list_of(what: str, value: Iterable[T]) -> list[T]:
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise ConfigError(f"{what} must be a list, such as {what}=[{show_value(value)}]")
     return list(value)
+
+
+def require_pyarrow(user: object) -> None:
+    if find_spec("pyarrow") is None:
+        raise ConfigError(f"{user} needs pyarrow: pip install 'tqasync[parquet]'")

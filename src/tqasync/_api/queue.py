@@ -368,6 +368,7 @@ class Queue:
             mini_batches: Into how many mini-steps each pass over a rank's share is split.
             passes: How often a share is yielded, shuffled anew, before its step is acked.
             align: `balance` and `max_tokens` count each row rounded up to a multiple of this.
+            record: A folder or a URL to which each step is written as Parquet, for `replay`.
             progress: Show a progress bar.
             copy: With False, large fields come as views of shared memory where possible.
             lease_timeout: Take back rows that are unacked after so many seconds. Not with `rank`.

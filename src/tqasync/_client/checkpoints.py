@@ -229,10 +229,10 @@ class CheckpointClient:
         if not location or not isinstance(url, str):
             raise ConfigError(f"a checkpoint's place is a folder or a URL, not {location!r:.60}")
         if options is None:
-            options = self._default_options(scheme_of(url))
+            options = self.default_options(scheme_of(url))
         return _Folder(url, options, self.watchdog, checks.seconds("timeout", timeout))
 
-    def _default_options(self, scheme: str) -> dict[str, Any]:
+    def default_options(self, scheme: str) -> dict[str, Any]:
         """The queue's `storage_options`, unless they are for storage of another kind."""
         welcome = self.connection.welcome
         url = welcome.spill or welcome.storage

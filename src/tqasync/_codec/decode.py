@@ -191,7 +191,7 @@ def decode(
         name, field, lengths = column.name, column.field, column.sizes
         try:
             if column.part:
-                gathered.update(zip(column.part.rows, _converted(column, objects), strict=True))
+                gathered.update(zip(column.part.rows, converted_rows(column, objects), strict=True))
                 if len(gathered) < rows:
                     continue
                 field = column.part.field
@@ -280,7 +280,7 @@ def _stack(values: Iterable[Any]) -> NonTensorStack:
     return NonTensorStack(*items)
 
 
-def _converted(column: ColumnRead, objects: ObjectCodec) -> Sequence[Any]:
+def converted_rows(column: ColumnRead, objects: ObjectCodec) -> Sequence[Any]:
     """The rows of a partial read, as values of the type that their field has widened to."""
     assert column.part is not None
     stored, (rows, field, has_tensors, is_stored) = column.field, column.part

@@ -9,7 +9,7 @@ from typing import IO, Annotated, Any, Final
 from msgspec import Meta, Struct, field
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tqasync._formats.common import check_format, sync_path
+from tqasync._formats.common import check_format, is_local, sync_path
 from tqasync._formats.encoding import decode, encode
 from tqasync.errors import DataLost, NotFound
 
@@ -29,10 +29,6 @@ class CheckpointIndex(Struct, frozen=True):
 
     sizes: list[Count] = field(name="sizes")
     frames: list[Count] = field(name="frames")  # how many blobs each holds
-
-
-def _is_local(fs: Any) -> bool:
-    return bool(getattr(fs, "local_file", False)) and "file" in fs.protocol
 
 
 def _rename(fs: Any, source: str, target: str) -> None:
@@ -58,7 +54,7 @@ class CheckpointWriter:
 
     def begin(self, index: CheckpointIndex, *state: bytes) -> None:
         """Remove partial files, open a new one, and write the header, the index and the state."""
-        if _is_local(self._fs):
+        if is_local(self._fs):
             os.makedirs(self._folder, exist_ok=True)
         elif not self._fs.async_impl:  # an object store has no folders, and would make a bucket
             self._fs.makedirs(self._folder, exist_ok=True)
@@ -86,7 +82,7 @@ class CheckpointWriter:
     def finish(self) -> None:
         assert self._file is not None
         target = f"{self._folder}/{NAME}"
-        if _is_local(self._fs):
+        if is_local(self._fs):
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()

@@ -2,8 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from tqasync.errors import ConfigError
+
+
+def is_local(fs: Any) -> bool:
+    return bool(getattr(fs, "local_file", False)) and "file" in fs.protocol
 
 
 def sync_path(path: str | Path) -> None:

@@ -26,7 +26,9 @@ from tqasync._client.context import ClientContext
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.reader import BatchReader
 from tqasync._client.fetch.storage import StorageClient
+from tqasync._client.streaming.mini_steps import batch_rows
 from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.prefetcher import Share
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.torch_private import set_worker_info
 from tqasync._plugins import open_storage
@@ -55,6 +57,7 @@ class _ReadJob(NamedTuple):
     offer: wire.Offer
     pad: dict[str, Any]
     copy: bool
+    records: bool
 
 
 class LoaderWorkers:
@@ -87,11 +90,17 @@ class LoaderWorkers:
 
     async def fetch(
         self, client: ClientContext, options: StreamOptions, offer: wire.Offer
-    ) -> list[Any]:
+    ) -> Share:
         worker = next(self._round_robin)
         allow_pickle = client.settings.allow_pickle
         job = _ReadJob(
-            client.site, allow_pickle, options.key[0], offer, options.fillers, options.copy
+            client.site,
+            allow_pickle,
+            options.key[0],
+            offer,
+            options.fillers,
+            options.copy,
+            options.writes_record,
         )
         return await asyncio.get_running_loop().run_in_executor(worker.thread, worker.run, job)
 
@@ -127,14 +136,14 @@ class _Worker:
                     "define it at the top level of a module"
                 ) from error
 
-    def run(self, job: _ReadJob) -> list[Any]:
+    def run(self, job: _ReadJob) -> Share:
         with suppress(OSError):  # receiving will say what became of the worker
             ipc.send(self._socket, job)
         return self.receive()
 
-    def receive(self) -> list[Any]:
+    def receive(self) -> Share:
         try:
-            result: list[Any] | BaseException = ipc.receive(self._socket, self._buffers)
+            result: Share | BaseException = ipc.receive(self._socket, self._buffers)
         except MemoryError:
             self.process.kill()  # the rest of its answer would pass for the next one
             self.process.join()
@@ -169,22 +178,21 @@ def _main(sock: socket.socket, setup: WorkerSetup, index: int, seed: int) -> Non
     init_worker(seed)
     set_worker_info(index, setup.count, seed, setup.dataset)
     readers: dict[str, BatchReader] = {}
-    buffers = BufferPool()
+    buffers, threads = BufferPool(), ThreadPool()
 
-    async def read(job: _ReadJob) -> list[Any]:
+    async def read(job: _ReadJob) -> Share:
         queue, offer = job.site.queue, job.offer
         if queue not in readers:
             storage = await open_storage(replace(job.site, writer=secrets.token_hex(8)))
             objects = ObjectCodec(allow_pickle=job.allow_pickle)
-            readers[queue] = BatchReader(StorageClient(storage), objects, buffers, ThreadPool())
+            readers[queue] = BatchReader(StorageClient(storage), objects, buffers, threads)
         reader = readers[queue]
-        if offer.mini_steps:
-            rows = await reader.fetch(
-                job.partition, offer.layout, offer.row_metadata, copy=job.copy
-            )
-            batches = [batch for each in offer.mini_steps for batch in each.micro_batches]
-            return await reader.select(rows, batches, pad=job.pad)
-        return await reader.read(
+        if offer.mini_steps or job.records:
+            layout, copy = offer.layout, job.copy or job.records
+            rows = await reader.fetch(job.partition, layout, offer.row_metadata, copy=copy)
+            columns = await rows.columns(threads) if job.records else None
+            return await reader.select(rows, batch_rows(offer), pad=job.pad), columns
+        batches = await reader.read(
             job.partition,
             offer.layout,
             offer.row_metadata,
@@ -192,16 +200,18 @@ def _main(sock: socket.socket, setup: WorkerSetup, index: int, seed: int) -> Non
             pad=job.pad,
             copy=job.copy,
         )
+        return batches, None
 
-    def start() -> list[Any]:
+    def start() -> Share:
         if setup.init:
             setup.init(index)
-        return []
+        return [], None
 
-    def serve(job: _ReadJob) -> list[Any]:
-        batches = thread.call(read(job))
-        transform = setup.transform
-        return [run_transform(transform, batch) for batch in batches] if transform else batches
+    def serve(job: _ReadJob) -> Share:
+        batches, columns = thread.call(read(job))
+        if transform := setup.transform:
+            batches = [run_transform(transform, batch) for batch in batches]
+        return batches, columns
 
     thread = LoopThread("tqasync-reader")
     _send_result(sock, index, start)
@@ -210,7 +220,7 @@ def _main(sock: socket.socket, setup: WorkerSetup, index: int, seed: int) -> Non
             _send_result(sock, index, partial(serve, ipc.receive(sock, buffers)))
 
 
-def _send_result(sock: socket.socket, index: int, work: Callable[[], list[Any]]) -> None:
+def _send_result(sock: socket.socket, index: int, work: Callable[[], Share]) -> None:
     """Send the main process what `work` returns or raises."""
     try:
         ipc.send(sock, work())

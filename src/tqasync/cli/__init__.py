@@ -10,6 +10,7 @@ import typer
 
 from tqasync._formatting import printable
 from tqasync.cli._common import with_flags
+from tqasync.cli._dump import dump
 from tqasync.cli._feed import feed
 from tqasync.cli._inspect import peek, status, top
 from tqasync.cli._serve import checkpoint, delete, serve, unit
@@ -46,7 +47,17 @@ def main() -> None:
     # Typer's own tracebacks show local variables, and so would show the token.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    commands: list[Callable[..., None]] = [serve, unit, feed, checkpoint, delete, status, top, peek]
+    commands: list[Callable[..., None]] = [
+        serve,
+        unit,
+        feed,
+        checkpoint,
+        delete,
+        status,
+        top,
+        peek,
+        dump,
+    ]
     for command in commands:
         app.command()(command)
     try:

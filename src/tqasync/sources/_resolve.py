@@ -7,12 +7,12 @@ import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
+from tqasync._checks import require_pyarrow
 from tqasync._formatting import abbreviate
 from tqasync.errors import ConfigError
 from tqasync.sources._base import IndexedSource, SequentialSource
 from tqasync.sources._files import File, Locations, find, find_each, matches, name_of
 from tqasync.sources._formats.arrow import arrow
-from tqasync.sources._formats.columnar import require_pyarrow
 from tqasync.sources._formats.csv import csv
 from tqasync.sources._formats.decoding import unzipped
 from tqasync.sources._formats.json import json

@@ -6,7 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._async.threads import ThreadPool
 from tqasync._codec.decode import ColumnRead
+from tqasync._codec.stored_columns import StoredColumns, columns_of
 
 
 class FetchedRows:
@@ -23,6 +25,7 @@ class FetchedRows:
         self.partition = partition
         self.metadata = metadata
         self._layout = layout
+        self._column_reads = column_reads
         self._matrices: dict[str, np.ndarray] = {}  # the bytes of each dense field, by row
         self._values: dict[str, dict[int, memoryview]] = {}  # and of the other fields
         for column in column_reads:
@@ -32,6 +35,12 @@ class FetchedRows:
             else:
                 values = zip(column.rows(), column.values(), strict=True)
                 self._values.setdefault(column.name, {}).update(values)
+
+    async def columns(self, threads: ThreadPool) -> StoredColumns:
+        """The rows by column, in memory that no batch shares."""
+        if any(column.part for column in self._column_reads):  # which have to be copied
+            return await threads.run(columns_of, self._column_reads)
+        return columns_of(self._column_reads)
 
     def layout_of(self, rows: list[int]) -> wire.Layout:
         """The layout of the rows with these indices."""

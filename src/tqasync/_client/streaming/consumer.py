@@ -23,6 +23,7 @@ from tqasync._client.streaming.options import StreamOptions
 from tqasync._client.streaming.pace import Pace
 from tqasync._client.streaming.position import PositionTracker, with_recipe
 from tqasync._client.streaming.prefetcher import Prefetcher
+from tqasync._client.streaming.recorder import Recorder
 from tqasync._client.writes.outputs import (
     AWAITED_OUTPUTS,
     Outputs,
@@ -92,6 +93,10 @@ class Consumer:
         queue, lineage = self._connection.welcome.queue, self._connection.lineage
         self.source: StepSource = StepSource(queue, lineage, earlier.source if earlier else None)
         self.opened_at = monotonic()
+        self.recorder: Recorder | None = None
+        if options.record is not None:
+            resumed = tracker.loaded or earlier is not None
+            self.recorder = Recorder(client, options, tracker, resumed=resumed)
         self._bar = None
         if options.progress:  # only then is rich imported
             from tqasync._client.streaming.progress_bar import ProgressBar
@@ -100,6 +105,8 @@ class Consumer:
 
     async def join(self) -> None:
         """Join the task, and learn its position. Calling this again is harmless."""
+        if self._joined is None and self.recorder:  # so that its refusal costs the others nothing
+            await self._await_recorder(self.recorder)
         if self._joined is None:
             connection, options = self._connection, self._options
             params = replace(options.params, units=self._client.local_units)
@@ -156,6 +163,11 @@ class Consumer:
         if self._consent and not self._batches:
             await asyncio.sleep(0)  # by now an eviction or a recall in the socket has been read
         ack = await self._pop(due) if due else ()
+        if self.recorder and not self._batches:
+            if ack and self.recorder.is_behind:
+                self._send_ack(ack)
+                ack = ()
+            await self._await_recorder(self.recorder)
         if ack and (self._batches or self._next or self._begun):
             self._send_ack(ack)
             ack = ()
@@ -169,6 +181,13 @@ class Consumer:
             await self._start_at(wire.Watermark())
         self._pace.start()
         return bool(self._batches)
+
+    async def _await_recorder(self, recorder: Recorder) -> None:
+        """Wait until the record has room for a step. If it cannot be written, leave and raise."""
+        await recorder.wait_for_room()
+        if error := recorder.take_error():
+            self.error = self.error or error  # already, since leaving may be cancelled
+            await self._leave_and_raise(error)
 
     async def _skip_step(self) -> None:
         lease_ref, self._batches = self._metas[0]._lease_ref, deque()
@@ -201,6 +220,8 @@ class Consumer:
                 outputs = track_outputs(*self._options.key[:2], self.opened_at, self.source)
                 if self._unacked:
                     self._unacked[-1].outputs = outputs
+                if self.recorder:
+                    self.recorder.note_yield()
             self._tracker.record_yield()
         except BaseException:
             self._batches.appendleft(item)
@@ -269,6 +290,7 @@ class Consumer:
             self._steps = self._begun_steps = self._begun_steps + 1
             return True
         self._begun = None
+        columns = self._prefetcher.columns(reply.step) if self.recorder else None
         offer, index, batches = self._prefetcher.take(reply.step)
         if self._resumed and not self._steps and reply.mark.steps != self._tracker.start.steps + 1:
             await self._leave_and_raise(self._moved_error())
@@ -278,6 +300,8 @@ class Consumer:
         if not self._skips:
             self._begun_batches += len(self._metas)
             self._tracker.add_step(self._begun_batches, self._mark)
+            if self.recorder and columns is not None:
+                self.recorder.begin(offer, columns, self._metas)
             if not self._options.params.manual:
                 self._unacked.append(_UnackedStep(reply.step, self._metas, self._begun_batches))
         if offer.mini_steps:
@@ -495,6 +519,8 @@ class Consumer:
         `in_order` says that no exception can be the cause, which a dropped stream cannot tell.
         """
         self.source.close()
+        if self.recorder:
+            self.recorder.close()
         if self._left or self._joined is None:
             return
         self._left = True

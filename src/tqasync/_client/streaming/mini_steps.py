@@ -6,6 +6,7 @@ So a consumer holds the share's bytes and two mini-batches, however many passes 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
@@ -49,6 +50,14 @@ class MiniStepBatches:
     def cancel(self) -> None:
         if self.making:
             self.making.cancel()
+
+
+def batch_rows(offer: wire.Offer) -> list[list[int]]:
+    """The rows of each batch of a step, over all its mini-steps, as indices in the share."""
+    if offer.mini_steps:
+        return [rows for mini_step in offer.mini_steps for rows in mini_step.micro_batches]
+    bounds = pairwise(accumulate(offer.micro_batches, initial=0))
+    return [list(range(start, stop)) for start, stop in bounds]
 
 
 def split_meta(share: BatchMeta, mini_steps: list[wire.MiniStep]) -> list[BatchMeta]:

@@ -17,11 +17,12 @@ import torch
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
+from tqasync._client.records.folder import checked_url
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.numbers import NUMBER
 from tqasync._codec.tags import to_builtin
 from tqasync._schema import FieldKey, field_name, is_within, parents_of, show_field
-from tqasync._settings import ConnectSettings
+from tqasync._settings import ConnectSettings, StrPath
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 
@@ -67,11 +68,15 @@ class StreamOptions:
     mini_batches: int = 1
     passes: int = 1
     align: int = 1
+    record: StrPath | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
         checks.instance("rank", self.rank, Rank | None, "a Rank(dp_rank, dp_size)")
+        if self.record is not None:
+            object.__setattr__(self, "record", checked_url(self.record, "record"))
+            checks.require_pyarrow("record=")
         # Each of these checks the arguments that it is made from.
         _ = self.key, self.config, self.params, self.fillers, DeviceMover.check(self.device)
 
@@ -181,6 +186,12 @@ class StreamOptions:
             lease_timeout=lease_timeout,
         )
 
+    @property
+    def writes_record(self) -> bool:
+        """Whether it writes to `record`. Of replicas that get the same steps, only one does."""
+        is_copy = self.rank is not None and self.rank.replica > 0 and self.rank.replicas is not None
+        return self.record is not None and not is_copy
+
     @cached_property
     def fillers(self) -> dict[str, Any]:
         return fillers(self.pad, self.config.fields)
@@ -230,6 +241,7 @@ class _SharedArguments(TypedDict, total=False):
     mini_batches: int
     passes: int
     align: int
+    record: StrPath | None
 
 
 class StreamArguments(_SharedArguments, total=False):

@@ -10,10 +10,14 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import ignore_outcome
 from tqasync._client.context import ClientContext
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.streaming.mini_steps import MiniStepBatches
+from tqasync._client.streaming.mini_steps import MiniStepBatches, batch_rows
 from tqasync._client.streaming.options import StreamOptions
+from tqasync._codec.stored_columns import StoredColumns
 
-Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[list[Any]]]
+Share: TypeAlias = tuple[list[Any], StoredColumns | None]
+"""All the batches of a step, and its rows if they are to be recorded."""
+
+Fetch: TypeAlias = Callable[[ClientContext, StreamOptions, wire.Offer], Awaitable[Share]]
 """Reads an offer's micro-batches in another way: through a loader's workers."""
 
 
@@ -25,6 +29,7 @@ class _OfferRead:
     held: int = 0  # how many of its steps are neither taken nor dropped
     batches: list[Any] | None = None
     task: asyncio.Future[list[Any]] | None = None
+    columns: StoredColumns | None = None  # for the record
 
 
 class Prefetcher:
@@ -42,7 +47,9 @@ class Prefetcher:
         self._options = options
         self._mover = mover
         self._fetch = fetch
-        self._needs_task = bool(fetch or mover.moves or options.config.mini_steps > 1)
+        self._records = options.writes_record
+        is_reused = self._records or options.config.mini_steps > 1
+        self._needs_task = bool(fetch or mover.moves or is_reused)
         self._steps: dict[int, tuple[_OfferRead, int]] = {}  # with its index in the offer
         self._taken = -1  # the last step that was
         self._reads_inline = False  # whether the last read needed no task
@@ -52,8 +59,8 @@ class Prefetcher:
 
     @property
     def reads_many(self) -> bool:
-        """Whether it can read an offer of several steps. A loader's workers take one each."""
-        return self._fetch is None
+        """Whether it can read an offer of several steps. Workers and a record take one each."""
+        return self._fetch is None and not self._records
 
     def add(self, offer: wire.Offer) -> None:
         read = _OfferRead(offer)
@@ -95,6 +102,10 @@ class Prefetcher:
                 self._steps[offer.step] = _OfferRead(offer, held=1), 0
         return self.pending(step)
 
+    def columns(self, step: int) -> StoredColumns | None:
+        """The rows of a step that has been read, if they are to be recorded."""
+        return self._steps[step][0].columns
+
     def take(self, step: int) -> tuple[wire.Offer, int, list[Any]]:
         """Remove a step that has been read. Returns its offer, its index there, and its batches.
 
@@ -128,15 +139,17 @@ class Prefetcher:
             )
         self._reads_inline = read.batches is not None
         if read.batches is None:
-            read.task = client.tasks.start(self._read(offer, sizes))
+            read.task = client.tasks.start(self._read(read, sizes))
             read.task.add_done_callback(ignore_outcome)
 
-    async def _read(self, offer: wire.Offer, sizes: list[int]) -> list[Any]:
-        client, options, mover = self._client, self._options, self._mover
-        if offer.mini_steps:
-            return [await self._read_mini_steps(offer, offer.mini_steps)]
-        if self._fetch:
-            batches = await self._fetch(client, options, offer)
+    async def _read(self, read: _OfferRead, sizes: list[int]) -> list[Any]:
+        client, options, mover, offer = self._client, self._options, self._mover, read.offer
+        if self._fetch:  # a worker makes all the batches, so that its transforms have a fixed order
+            batches, read.columns = await self._fetch(client, options, offer)
+            if offer.mini_steps:
+                return [await self._move_by_mini_step(batches, offer.mini_steps)]
+        elif offer.mini_steps or self._records:
+            return await self._fetch_and_select(read)
         else:
             batches = await client.reader.read(
                 options.key[0],
@@ -147,37 +160,39 @@ class Prefetcher:
                 pinned=mover.pinned,
                 copy=options.copy,
             )
-        if mover.moves:
-            batches = await client.threads.run(mover.move, batches)
-        return batches
+        return await self._move(batches) if mover.moves else batches
 
-    async def _read_mini_steps(
-        self, offer: wire.Offer, mini_steps: list[wire.MiniStep]
+    async def _move(self, batches: list[Any]) -> list[Any]:
+        mover = self._mover
+        return await self._client.threads.run(mover.move, batches) if mover.moves else batches
+
+    async def _move_by_mini_step(
+        self, batches: list[Any], mini_steps: list[wire.MiniStep]
     ) -> MiniStepBatches:
-        """Fetch a share, and make its first mini-step's batches."""
-        client, options, mover, reader = (
-            self._client,
-            self._options,
-            self._mover,
-            self._client.reader,
-        )
-        fetched, transformed = None, {}
-        if self._fetch:  # a worker makes them all, so that the order of its transforms is fixed
-            made = iter(await self._fetch(client, options, offer))
-            for number, each in enumerate(mini_steps):
-                transformed[number] = list(islice(made, len(each.micro_batches)))
-        else:
-            partition, layout = options.key[0], offer.layout
-            fetched = await reader.fetch(partition, layout, offer.row_metadata, copy=options.copy)
+        """Hold all the batches of a share, and move its first mini-step's."""
+        made = iter(batches)
+        held = {
+            at: list(islice(made, len(each.micro_batches))) for at, each in enumerate(mini_steps)
+        }
 
         async def make(number: int) -> list[Any]:
-            if fetched:
-                rows, pad = mini_steps[number].micro_batches, options.fillers
-                batches: list[Any] = await reader.select(
-                    fetched, rows, pad=pad, pinned=mover.pinned
-                )
-            else:
-                batches = transformed.pop(number)
-            return await client.threads.run(mover.move, batches) if mover.moves else batches
+            return await self._move(held.pop(number))
 
-        return MiniStepBatches(await make(0), make, client.tasks)
+        return MiniStepBatches(await make(0), make, self._client.tasks)
+
+    async def _fetch_and_select(self, read: _OfferRead) -> list[Any]:
+        """Fetch a share that is used more than once, and copy its first batches out of it."""
+        client, options, offer = self._client, self._options, read.offer
+        reader, pinned, mini_steps = client.reader, self._mover.pinned, offer.mini_steps
+        copy = options.copy or self._records  # a view would keep its blob until it is written
+        fetched = await reader.fetch(options.key[0], offer.layout, offer.row_metadata, copy=copy)
+        if self._records:
+            read.columns = await fetched.columns(client.threads)
+
+        async def make(number: int) -> list[Any]:
+            rows = mini_steps[number].micro_batches if mini_steps else batch_rows(offer)
+            batches = await reader.select(fetched, rows, pad=options.fillers, pinned=pinned)
+            return await self._move(batches)
+
+        first = await make(0)
+        return [MiniStepBatches(first, make, client.tasks)] if mini_steps else first

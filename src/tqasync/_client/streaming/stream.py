@@ -76,6 +76,7 @@ class Stream:
             NotFound: The partition was deleted.
             DataLost: Storage has lost rows of the step. The error names them.
             Disconnected: The controller or the storage is gone, or the queue is closed.
+            Error: The `record` cannot be written. Its kind tells why, such as `Full`.
         """
         while await self._prepare():
             if item := self._take():
@@ -188,6 +189,7 @@ class Stream:
             while (state := self._to_load) and not self._closed:
                 if self._consumer:
                     await self._consumer.leave(loading=True)
+                    await self._close_record()
                     self._consumer = None
                 connection, options = (await self._connect()).connection, self._options
                 try:
@@ -218,10 +220,12 @@ class Stream:
                         raise
                 if consumer.has_batches:
                     return True
+                await self._close_record()
                 consumer.reset_position()
                 consumer = self._add_consumer(await self._connect())
         if not ready:
             consumer.source.close()
+            await self._close_record()
         options = self._options
         if not ready and self._own_client and options.ack == "auto" and not options.ack_lag:
             await self.aclose()
@@ -289,8 +293,16 @@ class Stream:
                 await self._consumer.leave(lost=lost, ack=ack, error=error if lost else None)
         finally:
             self._abandon()  # if leaving was cancelled before it was sent
-            if self._own_client:
-                await self._own_client.aclose(lost=lost)
+            try:
+                await self._close_record()
+            finally:
+                if self._own_client:
+                    await self._own_client.aclose(lost=lost)
+
+    async def _close_record(self) -> None:
+        """Complete the record of the consumer, which yields no more."""
+        if self._consumer and self._consumer.recorder:
+            await self._consumer.recorder.aclose()
 
 
 def split_arguments(

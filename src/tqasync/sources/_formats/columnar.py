@@ -3,10 +3,9 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Set
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tqasync.errors import ConfigError
+from tqasync._checks import require_pyarrow
 from tqasync.sources._base import Chunk, IndexedSource, Indices, Reordering
 from tqasync.sources._cache import IndexCache
 from tqasync.sources._files import File, show_files
@@ -63,8 +62,3 @@ class ColumnarFiles(IndexedSource):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__.lower()}({show_files(self._files)})"
-
-
-def require_pyarrow(user: object) -> None:
-    if find_spec("pyarrow") is None:
-        raise ConfigError(f"{user} needs pyarrow: pip install 'tqasync[parquet]'")

@@ -53,7 +53,9 @@ SHARD = (
     f"(name, rank, *, {SHARED}, task=None, fields=None, batch_size=None, epoch=None, "
     "prefetch=None, **stream_arguments)"
 )
-WRITER_PUT = "(data=None, *, keys=None, tags=None, groups=None, group_size=None, version=None)"
+WRITER_PUT = (
+    "(data=None, *, keys=None, tags=None, groups=None, group_size=None, version=None, shared=None)"
+)
 SIGNATURES = {
     "open": OPEN,
     "replay": "(url, *, rank=None, storage_options=None, allow_pickle=None)",
@@ -96,15 +98,15 @@ SIGNATURES = {
     ),
     "Queue.put": (
         "(partition, data=None, *, keys=None, tags=None, consumes=None, timeout=None, "
-        "groups=None, group_size=None, version=None)"
+        "groups=None, group_size=None, version=None, shared=None)"
     ),
     "Queue.writer": "(partition, *, buffer_size='16MB', timeout=None)",
     "Writer.put": WRITER_PUT,
     "sync.Writer.put": WRITER_PUT,
     "Writer.flush": "()",
     "sync.Writer.flush": "()",
-    "Queue.group": "(partition, key, *, consumes=None, timeout=None, deadline=None)",
-    "Group.put": "(data=None, *, keys=None, tags=None, version=None, timeout=None)",
+    "Queue.group": "(partition, key, *, consumes=None, timeout=None, deadline=None, shared=None)",
+    "Group.put": "(data=None, *, keys=None, tags=None, version=None, shared=None, timeout=None)",
     "Queue.drop_group": "(partition, key, *, timeout=None)",
     "Queue.set_version": "(partition, version, *, timeout=None)",
     "Queue.wait_version": "(partition, version, *, timeout=None)",

@@ -23,6 +23,7 @@ from tqasync._client.streaming import blocking
 from tqasync._client.streaming.blocking import BlockingContext, ClientThread
 from tqasync._client.streaming.options import lists_keywords
 from tqasync._client.writes.arguments import Tags, Versions
+from tqasync._client.writes.shared_values import Shared
 from tqasync._codec.inputs import Data
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
@@ -73,9 +74,10 @@ class Writer(BlockingContext):
         groups: Sequence[str | int] | None = None,
         group_size: int | None = None,
         version: Versions | None = None,
+        shared: Shared | None = None,
     ) -> None:
         """As `tqasync.Writer.put`. After Ctrl-C it has added all of its rows or none."""
-        self._async._put_blocking(self._call, data, keys, tags, groups, group_size, version)
+        self._async._put_blocking(self._call, data, keys, tags, groups, group_size, version, shared)
 
     def flush(self) -> None:
         """As `tqasync.Writer.flush`."""

@@ -24,6 +24,7 @@ from tqasync._client.writes.arguments import (
     put_request,
 )
 from tqasync._client.writes.outputs import forget_steps_in_hand, lineage_in_hand
+from tqasync._client.writes.shared_values import Shared
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.tags import to_builtin
@@ -156,6 +157,7 @@ class Queue:
         groups: Sequence[str | int] | None = None,
         group_size: int | None = None,
         version: Versions | None = None,
+        shared: Shared | None = None,
     ) -> BatchMeta:
         """Add rows, all or none, waiting for room if need be, and return their `BatchMeta`.
 
@@ -173,18 +175,21 @@ class Queue:
             group_size: The number of rows at which such a group is complete.
             version: That of the policy that made the rows, or one for each; by default the
                 partition's current one.
+            shared: A value for each of some fields, which every row has. It is stored and sent
+                once, and reads back as if each row had been put with `[value]`.
 
         Raises:
-            SchemaError: The data is no table, repeats a key, or does not fit the partition's
-                fields or its group's size.
+            SchemaError: The data is no table, repeats a key, has a field that is shared, or does
+                not fit the partition's fields or its group's size.
             Sealed: The partition takes no more rows.
             Full: There is no room, and waiting would not make any.
             Timeout: The time ran out. Nothing was written.
             LeaseLost: The rows of `consumes` are no longer leased. Nothing was written.
         """
         request = put_request(
-            partition, data, keys, tags, timeout, groups, group_size, version, self._encoder_of
-        )
+            partition, data, keys, tags, timeout, groups, group_size, version, shared,
+            self._encoder_of,
+        )  # fmt: skip
         if consumes is None:
             request.lineage = lineage_in_hand(self._client.connection)
         return await put(self._client, request, consumes)
@@ -213,6 +218,7 @@ class Queue:
         consumes: BatchMeta | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
+        shared: Shared | None = None,
     ) -> Group:
         """Return a group of any size: `async with tq.group(...) as group: await group.put(...)`.
 
@@ -226,6 +232,8 @@ class Queue:
             timeout: Seconds to wait, on entering, for room and for admission.
             deadline: Seconds from admission after which the controller drops the group, and takes
                 its prompt back. An `async` block is cancelled then.
+            shared: A value for each of some fields, which every row of the group has. It is copied
+                on entering, and stored and sent once, however many puts the group makes.
 
         Raises:
             Timeout: On entering, if the time ran out. From the block, if its deadline passed.
@@ -234,7 +242,8 @@ class Queue:
         """
         limit = checks.seconds("timeout", timeout)
         deadline = checks.positive_seconds("deadline", deadline)
-        return Group(self._client, _partition(partition), group_key(key), consumes, limit, deadline)
+        name, label = _partition(partition), group_key(key)
+        return Group(self._client, name, label, consumes, limit, deadline, shared)
 
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None

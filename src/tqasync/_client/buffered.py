@@ -19,7 +19,8 @@ from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_r
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
 from tqasync._client.writes.outputs import forget_puts, lineage_in_hand, note_put
 from tqasync._client.writes.sender import BufferSender
-from tqasync._codec.copies import ColumnCopier, TooLarge
+from tqasync._client.writes.shared_values import Shared
+from tqasync._codec.copies import INLINE_COPY_BYTES, ColumnCopier, TooLarge
 from tqasync._codec.cuda_streams import call_on_streams, current_streams
 from tqasync._codec.inputs import Data
 from tqasync._codec.objects import ObjectCodec
@@ -30,7 +31,6 @@ from tqasync.errors import ConfigError, Disconnected, Error, Timeout, abandoned
 logger = logging.getLogger("tqasync.client.writer")
 
 _PUT_BYTES = 1 << 10  # that keeping a put takes, beside its values
-_INLINE_COPY_BYTES = 4 << 20  # more would hold up the event loop
 _YIELD_INTERVAL = 0.005
 
 
@@ -182,7 +182,7 @@ class Writer:
         self._next_yield = 0.0
         writes = writers.client.writes
         capacity = writes.capacity_of(writes.encoders.get(partition).schema)
-        self._unchecked_bytes = max(capacity, _INLINE_COPY_BYTES)
+        self._unchecked_bytes = max(capacity, INLINE_COPY_BYTES)
         """A larger put is copied only once the controller has said that it may fit."""
 
     def __repr__(self) -> str:
@@ -209,6 +209,7 @@ class Writer:
         groups: Sequence[str | int] | None = None,
         group_size: int | None = None,
         version: Versions | None = None,
+        shared: Shared | None = None,
     ) -> None:
         """Copy rows into the buffer, waiting while that is full. They are committed all or none.
 
@@ -222,6 +223,7 @@ class Writer:
             group_size: The number of rows at which such a group is complete.
             version: That of the policy that made the rows, or one for each; by default the
                 partition's at this call.
+            shared: A value for each of some fields, which every row has. It is stored once.
 
         Raises:
             ConfigError: The call is outside the writer's `with` block.
@@ -231,13 +233,13 @@ class Writer:
                 the last of its `unwritten`.
         """
         buffer = self._open_buffer()
-        request = self._request(buffer, data, keys, tags, groups, group_size, version)
+        request = self._request(buffer, data, keys, tags, groups, group_size, version, shared)
         streams = current_streams(request.columns)
         # A loop of puts must not starve the other tasks, nor put off its own cancellation.
         is_due_to_yield = time.monotonic() > self._next_yield
         needs_thread = bool(streams)  # to wait for a GPU, or for a large copy
         if not (self._waiting or is_due_to_yield or buffer.is_full or needs_thread):
-            if put := self._copy_within(request, _INLINE_COPY_BYTES):
+            if put := self._copy_within(request, INLINE_COPY_BYTES):
                 return self._add(buffer, put)
             needs_thread = True
         self._waiting += 1
@@ -247,7 +249,7 @@ class Writer:
                     await asyncio.sleep(0)
                     self._next_yield = time.monotonic() + _YIELD_INTERVAL
                 await buffer.room()
-                put = None if needs_thread else self._copy_within(request, _INLINE_COPY_BYTES)
+                put = None if needs_thread else self._copy_within(request, INLINE_COPY_BYTES)
                 self._add(buffer, put or await self._copy_on_thread(request, streams))
         finally:
             self._waiting -= 1
@@ -325,8 +327,11 @@ class Writer:
         groups: Sequence[str | int] | None,
         group_size: int | None,
         version: Versions | None,
+        shared: Shared | None,
     ) -> WriteRequest:
-        request = put_request(self.partition, data, keys, tags, None, groups, group_size, version)
+        request = put_request(
+            self.partition, data, keys, tags, None, groups, group_size, version, shared
+        )
         request.timeout, request.cuda_streams = self._timeout, []  # the copies are on the CPU
         request.lineage = self._writers.lineage()
         if version is None:

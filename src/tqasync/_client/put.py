@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext
+from tqasync._client.group_values import GroupValues
 from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.open_group import OpenGroup
+from tqasync._client.writes.shared_values import Shared, shared_columns
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
 from tqasync._formatting import show_error
@@ -87,6 +89,7 @@ class Group:
         consumes: BatchMeta | None,
         timeout: float | None,
         deadline: float | None,
+        shared: Shared | None,
     ) -> None:
         self.partition = partition
         self.key = key
@@ -94,7 +97,9 @@ class Group:
         self._consumes = consumes
         self._timeout = timeout
         self._deadline = deadline
+        self._shared = {} if shared is None else shared_columns(shared)
         self._open: OpenGroup | None = None
+        self._values: GroupValues | None = None  # while it is open
 
     def __repr__(self) -> str:
         return f"<Group {self.key!r} in partition {self.partition!r}>"
@@ -106,6 +111,8 @@ class Group:
             Timeout: It was not admitted within the `timeout` of `Queue.group`.
             Sealed: The partition takes no more rows.
             LeaseLost: The rows of `consumes` are no longer leased.
+            SchemaError: A shared value cannot be stored.
+            Full: The shared values can never fit.
             ConfigError: The group is already entered, or `consumes` did not come from a stream.
         """
         if self._open:
@@ -113,15 +120,20 @@ class Group:
         client, prompt = self._client, self._consumes
         lease_ref = None if prompt is None else client.lease_ref(prompt)
         timeout, deadline = self._timeout, self._deadline
-        opening = client.connection.send(
-            timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline
-        )
-        group = OpenGroup(opening, deadline)
-        if prompt is not None:
-            deferral = client.writes.deferring_acks(prompt.partition, prompt.ids)
-            group.deferred_acks.enter_context(deferral)
+        with ExitStack() as deferred_acks:
+            if prompt is not None:
+                deferral = client.writes.deferring_acks(prompt.partition, prompt.ids)
+                deferred_acks.enter_context(deferral)
+            values = None
+            if self._shared:
+                values = await GroupValues.copy_of(client, self.partition, self._shared)
+            opening = client.connection.send(
+                timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline
+            )
+            group = OpenGroup(opening, deadline)
+            group.deferred_acks.push(deferred_acks.pop_all())
         await group.enter()
-        self._open, self.version = group, group.admitted.version
+        self._open, self._values, self.version = group, values, group.admitted.version
         return self
 
     async def put(
@@ -131,6 +143,7 @@ class Group:
         keys: Sequence[str] | None = None,
         tags: Tags | None = None,
         version: Versions | None = None,
+        shared: Shared | None = None,
         timeout: float | None = None,
     ) -> BatchMeta:
         """Add rows to the group, all or none, also if cancelled. It never waits for room.
@@ -140,6 +153,7 @@ class Group:
             keys: A name for each row.
             tags: A dict for each row.
             version: That of the policy that made the rows, or one for each; by default the group's.
+            shared: Values that the rows of this put have, beside those of the whole group.
             timeout: Seconds to wait for storage and for the controller.
 
         Returns:
@@ -147,7 +161,8 @@ class Group:
 
         Raises:
             ConfigError: The call is outside the group's `with` block.
-            SchemaError: The data does not fit the partition, or the numbers of rows differ.
+            SchemaError: The data does not fit the partition or has a field that is shared, or the
+                numbers of rows differ.
             Full: The rows do not fit in twice the capacity.
             Sealed: The partition takes no more rows.
             Timeout: The time ran out, and nothing was written; or the group's deadline has passed.
@@ -158,11 +173,14 @@ class Group:
         version = self.version if version is None else version
         encoder_of = self._client.writes.encoders.get
         request = put_request(
-            self.partition, data, keys, tags, timeout, None, None, version, encoder_of
+            self.partition, data, keys, tags, timeout, None, None, version, shared, encoder_of
         )
         request.grouping, request.group_key = group.admitted.group, self.key
         with group.writing():
-            return await put(self._client, request)
+            if self._values is None:
+                return await put(self._client, request)
+            async with self._values.added_to(request):
+                return await put(self._client, request)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Wait for the puts under way and complete the group; after an exception, drop it.
@@ -183,7 +201,7 @@ class Group:
                 await group.wait_for_puts()
                 complete = True
         finally:
-            self._open = None
+            self._open = self._values = None
             await group.close(None if error is None else show_error(error), complete=complete)
         if is_cancelled_by_deadline and isinstance(error, asyncio.CancelledError):
             group.raise_if_ended(error)  # whose traceback shows where the block hung

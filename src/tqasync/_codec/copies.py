@@ -23,6 +23,8 @@ from tqasync._codec.torch_private import JaggedOffsets, jagged_parts
 from tqasync._schema import show_field
 from tqasync.errors import SchemaError
 
+INLINE_COPY_BYTES = 4 << 20  # copying more would hold up the event loop
+
 _NUMBERS = frozenset([bool, int, float])
 _IMMUTABLE = (int, float, complex, type(None), np.number, np.bool_)
 _ITEM_BYTES = 40  # of a Python number, and its place in a list

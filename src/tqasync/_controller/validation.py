@@ -100,11 +100,15 @@ def check_header(ledger: Ledger, request: wire.Reserve | wire.Write) -> None:
 def check_write(ledger: Ledger, request: wire.Write) -> None:
     check_header(ledger, request)
     rows, fields = request.header.rows, len(request.header.fields)
+    stored = nbytes = 0
+    if request.shared:
+        _check_shared(ledger, request, request.shared)
+        fields -= sum(len(values.fields) for values in request.shared)
+        nbytes = sum(values.nbytes for values in request.shared)
     if len(request.cells) != _CELL_BYTES * rows * fields:
         raise malformed(
             f"{len(request.cells)} bytes of cells describe {rows} rows of {fields} fields"
         )
-    stored = nbytes = 0
     for blob in request.blobs:
         within = 0 <= blob.offset <= blob.offset + blob.nbytes < _LARGEST_BLOB
         if blob.rows < 1 or not within or not 0 < len(blob.name) <= _LONGEST_BLOB_NAME:
@@ -119,6 +123,24 @@ def check_write(ledger: Ledger, request: wire.Write) -> None:
         if len(request.tags) != rows:
             raise malformed("a write needs tags for each row")
         check_tags(ledger.limits, request.tags)
+
+
+def _check_shared(ledger: Ledger, request: wire.Write, shared: list[wire.SharedValues]) -> None:
+    header, names = request.header, [name for values in shared for name in values.fields]
+    if len(set(names)) < len(names) or not set(names) <= header.fields.keys():
+        raise malformed("the shared fields of a write are not among its fields")
+    if not header.rows or header.ids is not None or header.batch_id:
+        raise malformed("only a put of rows has shared fields")
+    blobs = [values.blob for values in shared] + list({blob.name for blob in request.blobs})
+    for values in shared:
+        name, fields = values.blob, len(values.fields)
+        most = _LARGEST_BLOB if values.is_new else 1
+        if not (0 < len(name) <= _LONGEST_BLOB_NAME and 0 <= values.nbytes < most):
+            raise malformed(f"blob {name[:40]!r} has shared values in {values.nbytes} bytes")
+        if not fields or len(values.cells) != _CELL_BYTES * fields:
+            raise malformed(f"{len(values.cells)} bytes of cells describe {fields} shared fields")
+        if blobs.count(name) > 1 or (values.is_new and ledger.blobs.in_use(name)):
+            raise malformed(f"blob {name[:40]!r} belongs to an earlier write")
 
 
 def check_settle(ledger: Ledger, request: wire.Settle) -> None:

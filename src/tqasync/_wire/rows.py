@@ -71,6 +71,20 @@ class StoredBlob(WireStruct, frozen=True):
     offset: int = 0  # of that part
 
 
+class SharedValues(WireStruct, frozen=True):
+    """A stored blob that holds one value for each of some fields. Every row of a write has them."""
+
+    blob: str
+    nbytes: int
+    fields: tuple[str, ...]
+    cells: bytes  # of one row
+    is_new: bool
+    """If not, an earlier put of the same group has committed the blob, and `nbytes` is 0."""
+
+    of_group: bool
+    """Whether the write's open group pins the blob, for its later puts."""
+
+
 class Declare(RpcRequest["Described"], tag="Declare", frozen=True):
     partition: str
     declaration: Declaration
@@ -119,6 +133,8 @@ class Write(RpcRequest["WriteReply"], tag="Write", frozen=True):
     tags: list[bytes | None] | None = None
     reservation: int | None = None
     timeout: float | None = None
+    shared: list[SharedValues] | None = None
+    """The fields that `blobs` and `cells` leave out. After a refusal, the writer discards them."""
 
 
 class Written(Reply, tag="Written", frozen=True):

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tqasync import _checks as checks
 from tqasync import _wire as wire
+from tqasync._client.writes.shared_values import Shared, SharedFields, shared_columns
 from tqasync._codec.columns import PartialTable
 from tqasync._codec.cuda_streams import Streams
 from tqasync._codec.encode import Encoded, Encoder
@@ -48,6 +49,17 @@ class WriteRequest(Struct):
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
     encoded: Encoded | None = None  # for the cached schema
+    shared: list[SharedFields] | None = None  # their `columns` have one row, which stands for all
+    shared_values: list[wire.SharedValues] | None = None  # those of the commit that is being sent
+
+    def share(self, columns: dict[str, Any], fields: SharedFields) -> None:
+        """Give every row the values of these columns of one row."""
+        fields.check_apart(self.columns)
+        if self.rows and columns:
+            self.columns, self.encoded = self.columns | columns, None
+            if self.rows > 1 or fields.of_group:
+                self.shared = [*(self.shared or ()), fields]
+
     origin_step: int | None = None  # the step in which `origin` yielded the rows
     lineage: int | None = None  # of the work that made the rows, where that is known
 
@@ -111,6 +123,7 @@ def put_request(
     groups: Sequence[str | int] | None,
     group_size: int | None,
     version: Versions | None,
+    shared: Shared | None,
     encoder_of: Callable[[str], Encoder] | None = None,
 ) -> WriteRequest:
     """Check the arguments of a put, and build its write. `encoder_of` gives a partition's."""
@@ -124,6 +137,8 @@ def put_request(
             raise SchemaError(f"groups needs a key for each of {rows} rows, but has {given}")
     if version is not None:
         request.version = _checked_versions(version, request.rows)
+    if shared is not None:
+        request.share(columns := shared_columns(shared), SharedFields(columns))
     return request
 
 

@@ -39,6 +39,7 @@ def may_batch(put: WriteRequest, encoded: Encoded) -> bool:
         or put.consumes
         or put.batch_id
         or put.reserves
+        or put.shared
         or put.absent
         or encoded.absent
         or isinstance(put.grouping, int)
@@ -50,7 +51,8 @@ def options_of(put: WriteRequest) -> Hashable:
     """What the puts of one batch have in common, beside their form."""
     group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
     version = "each" if isinstance(put.version, list) else put.version
-    return version, put.version_is_default, put.timeout, group_size, not put.keys, put.lineage
+    kinds = not put.keys, not put.shared
+    return version, put.version_is_default, put.timeout, group_size, kinds, put.lineage
 
 
 def merge_encoded(payloads: list[Encoded]) -> Encoded:

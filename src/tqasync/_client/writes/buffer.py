@@ -37,13 +37,17 @@ class BufferedPut(Struct, gc=False):
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments that put its rows again."""
         request, grouping = self.as_given(), self.request.grouping
+        data = {field_key(name): column for name, column in request.columns.items()}
+        shared = [field_key(name) for fields in request.shared or () for name in fields.names]
+        values = {key: data.pop(key)[0] for key in shared}
         return {
-            "data": {field_key(name): column for name, column in request.columns.items()},
+            "data": data,
             "keys": request.keys,
             "tags": request.tags and list(decode_tags(request.tags, request.rows)),
             "groups": grouping.keys if isinstance(grouping, FixedGroups) else None,
             "group_size": grouping.size if isinstance(grouping, FixedGroups) else None,
             "version": request.version,
+            **({"shared": values} if values else {}),
         }
 
 

@@ -1,10 +1,11 @@
 """Encodes a write, stores its bytes, and commits it. Until the commit nobody can see a row."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from tqasync._client.connection import Call, Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog
 from tqasync._client.writes.arguments import WriteRequest
 from tqasync._client.writes.batcher import PutBatcher
+from tqasync._client.writes.shared_values import SharedPart, split_shared
 from tqasync._client.writes.uploads import Uploads
 from tqasync._codec.column_encoder import WriteKind
 from tqasync._codec.cuda_streams import call_on_streams, current_streams, side_streams
@@ -40,6 +42,10 @@ _INLINE_CHECKSUM_BYTES = 4 << 20  # more would hold up the event loop
 _FIRST_SWEEP = 32  # encoders
 _NAMES_AT_ONCE = 1024
 _WAIT = "storage to take a write"
+
+_Commit: TypeAlias = Callable[
+    [WriteRequest, Encoded, WriteHeader, Reserved | None], Awaitable[wire.WriteReply]
+]
 
 
 class _ActiveWrite:
@@ -204,6 +210,10 @@ class WriteClient:
         After a `Described` nothing is written, and the write must be encoded and sent again.
         """
         connection, form = self._connection, encoded.form
+        commit: _Commit = self._commit
+        if request.shared:
+            encoded, parts = split_shared(encoded, request.shared)
+            commit = partial(self._commit_with_shared_values, parts)
         request.nbytes = encoded.nbytes
         if request.keys or request.tags:
             request.nbytes += wire.metadata_bytes([*(request.keys or ()), *(request.tags or ())])
@@ -232,11 +242,11 @@ class WriteClient:
         run = connection.run
         try:
             if size > _SMALL or self._unreserved + size > _UNRESERVED or request.reserves:
-                reply = await self._reserve_and_commit(request, encoded, header)
+                reply = await self._reserve_and_commit(commit, request, encoded, header)
             else:
                 self._unreserved += size
                 try:
-                    reply = await self._commit(request, encoded, header, None)
+                    reply = await commit(request, encoded, header, None)
                 finally:
                     self._unreserved -= size
         except _StorageGone as gone:
@@ -254,7 +264,7 @@ class WriteClient:
         return reply
 
     async def _reserve_and_commit(
-        self, request: WriteRequest, encoded: Encoded, header: WriteHeader
+        self, commit: _Commit, request: WriteRequest, encoded: Encoded, header: WriteHeader
     ) -> wire.WriteReply:
         wait = request.timeout if request.waits else 0.0
         reply = await self._connection.request(request.timeout, wire.Reserve, header, wait)
@@ -263,7 +273,7 @@ class WriteClient:
         if header.lineage is None:  # a restore during the upload must refuse it
             header = replace(header, lineage=reply.lineage)
         try:
-            return await self._commit(request, encoded, header, reply)
+            return await commit(request, encoded, header, reply)
         except BaseException:
             self._connection.notify(wire.Cancel(reply.id))
             raise
@@ -288,11 +298,7 @@ class WriteClient:
         if only and (at_once := storage.put_now(only.buffers)):
             blobs, checked = [wire.StoredBlob(at_once, only.nbytes, rows)], storage.checks(at_once)
         else:
-            try:
-                store = self._uploads.store(plans)
-                blobs = await self._watchdog.watch(store, _WAIT, request.timeout)
-            except Disconnected as error:
-                raise _StorageGone(error) from None
+            blobs = await self._upload(plans, request.timeout)
             checked = all(storage.checks(blob.name) for blob in blobs)
         try:
             if not checked and header.nbytes < _INLINE_CHECKSUM_BYTES:
@@ -305,6 +311,45 @@ class WriteClient:
             raise
         storage.unreported -= len(blobs)
         return await call.result()
+
+    async def _upload(self, plans: list[BlobPlan], timeout: float | None) -> list[wire.StoredBlob]:
+        try:
+            return await self._watchdog.watch(self._uploads.store(plans), _WAIT, timeout)
+        except Disconnected as error:
+            raise _StorageGone(error) from None
+
+    async def _commit_with_shared_values(
+        self,
+        parts: list[SharedPart],
+        request: WriteRequest,
+        encoded: Encoded,
+        header: WriteHeader,
+        room: Reserved | None,
+    ) -> wire.WriteReply:
+        """Store those of a write's shared values that are not stored yet, and then `_commit`."""
+        storage, new, reply = self._storage, list[str](), None
+        request.shared_values = None
+        try:
+            for part in (part for part in parts if part.stored is None):
+                (plan,), cells = lay_out(part.encoded, _MIN_BLOB)
+                if name := storage.put_now(plan.buffers):
+                    blob = wire.StoredBlob(name, plan.nbytes, 1)
+                else:
+                    (blob,) = await self._upload([plan], request.timeout)
+                new.append(blob.name)
+                if not storage.checks(blob.name):
+                    await self._threads.run(add_checksums, part.encoded, cells)
+                part.note_stored(blob, cells)
+            request.shared_values = [part.stored for part in parts if part.stored]
+            reply = await self._commit(request, encoded, header, room)
+        finally:
+            if isinstance(reply, wire.Written):
+                storage.unreported -= len(new)
+            elif new:
+                self._uploads.discard(new, sent=request.shared_values is not None)
+        for part in parts:
+            part.note_reply(reply)
+        return reply
 
     async def _commit_in_shared_blob(
         self,
@@ -343,8 +388,9 @@ class WriteClient:
         timeout, tags, room_id = request.timeout, request.tags, room.id if room else None
         wait = timeout if request.waits else 0.0
         return self._connection.send_rows(
-            timeout, len(cells), wire.Write, header, blobs, cells, tags, room_id, wait
-        )
+            timeout, len(cells), wire.Write, header, blobs, cells, tags, room_id, wait,
+            request.shared_values,
+        )  # fmt: skip
 
     def _blob_bytes(self, schema: Schema, room: Reserved | None) -> int:
         """The size at which to cut a write into blobs."""

@@ -86,6 +86,9 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
     renumber(saved.cells)
     if saved.sparse:
         renumber(saved.sparse.cells)
+    for group in partition.groups.running.values():
+        renumber(cell := np.array([[group.pinned_blob, 0, 0, 0]], np.uint32))
+        group.pinned_blob = int(cell[0, BLOB])
     _load_rows(partition, saved, groups)
     for task in saved.tasks:
         for step in task.steps:

@@ -89,6 +89,9 @@ class RowsWritten(PartitionFact, tag="Written", frozen=True):
     keeps_versions: bool = False
     """Whether `version` is only for the new rows."""
 
+    shared: list[wire.SharedValues] | None = None
+    """The fields that lie in none of `blobs`. `cells` has them for every row."""
+
 
 SKIP = -1
 NEW = -2

@@ -58,6 +58,9 @@ class GroupRecord(Struct, eq=False):
     concluded: bool = field(name="concluded", default=False)
     """It was trained on, or never will be for a reason that a retry would not mend."""
 
+    pinned_blob: int = field(name="pinned_blob", default=0)
+    """While it is open: the number of the blob with its shared values, or 0."""
+
     @property
     def version(self) -> int:
         """The version by which it goes stale. A running group may yet get rows of its own."""

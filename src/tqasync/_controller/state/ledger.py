@@ -168,6 +168,7 @@ class Ledger:
             case facts.GroupClosed():
                 group = partition.groups.running.pop(fact.group)
                 group.owner = None
+                partition.release_group(group)
                 if fact.complete:
                     partition.groups.complete(group)
                     partition.regroup([group])
@@ -189,6 +190,8 @@ class Ledger:
                 for task in partition.tasks.values():
                     for step in task.steps.values():
                         self.blobs.unpin(step.cells)
+                for group in partition.groups.running.values():
+                    partition.release_group(group)
                 self.pending_work.start(partition.empty(), partition.name)
                 self.last_group = max(self.last_group, partition.groups.last_id)
                 self.feeds.forget(fact.partition)

@@ -308,6 +308,9 @@ class Partition:
             number = self.blobs.add(blob.name, nbytes, extent, generation, self.usage, references)
             cells[row : row + rows, :, wire.BLOB] = number
             row += rows
+        if fact.shared:
+            for values in fact.shared:
+                self._share(fact, values)
         if fact.ids is None:
             self._append(first_id, fact)
             return fact.rows
@@ -321,6 +324,20 @@ class Partition:
         if len(new) + len(old) < fact.rows:
             self.blobs.unpin(cells[fact.ids == facts.SKIP])
         return len(new)
+
+    def _share(self, fact: facts.RowsWritten, values: wire.SharedValues) -> None:
+        """Point a write's cells of some fields at their shared values, and not its rows' blobs."""
+        blobs, names = self.blobs, list(fact.fields)
+        columns = [names.index(name) for name in values.fields]
+        earlier = blobs.record(values.blob)
+        generation = earlier.generation if earlier else self.schema.generation
+        nbytes, references = values.nbytes, fact.rows * len(columns)
+        number = blobs.add(values.blob, nbytes, nbytes, generation, self.usage, references)
+        if fact.blobs:
+            blobs.unpin(fact.cells[:, columns])
+        fact.cells[:, columns, wire.BLOB] = number
+        if values.of_group and isinstance(fact.grouping, int):
+            self._pin_for(self.groups.running[fact.grouping], number)
 
     def _append(self, first_id: int, fact: facts.RowsWritten) -> None:
         table, rows = self.table, fact.rows
@@ -391,6 +408,18 @@ class Partition:
                     task.changes.retagged.append(ids)
 
     # Groups
+
+    def release_group(self, group: GroupRecord) -> None:
+        """Give up what a group holds for as long as it is open."""
+        self._pin_for(group, 0)
+
+    def _pin_for(self, group: GroupRecord, blob: int) -> None:
+        """Have an open group keep this blob, or none, in place of the one that it kept."""
+        if blob:
+            self.blobs.retain(np.array([blob]))
+        if group.pinned_blob:
+            self.blobs.release(np.array([group.pinned_blob]))
+        group.pinned_blob = blob
 
     def regroup(self, groups: Iterable[GroupRecord]) -> None:
         """Have every task look at these groups again."""

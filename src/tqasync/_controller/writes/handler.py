@@ -160,12 +160,16 @@ class WriteHandler:
             if ids is not None:
                 self._check_merged_tags(partition, ids, write.tags)
         if header.rows:
-            cells = wire.unpack_cells(write.cells, header.rows, len(header.fields))
+            if write.shared:
+                cells = _cells_with_shared(write, write.shared)
+            else:
+                cells = wire.unpack_cells(write.cells, header.rows, len(header.fields))
             self._ledger.apply(
                 facts.RowsWritten(
                     partition.name, header.rows, ids, header.fields, write.blobs, cells,
                     header.keys, write.tags, header.grouping, version, header.inferred,
                     _absent_cells(header) if header.absent else None, header.version_is_default,
+                    write.shared,
                 )
             )  # fmt: skip
         if header.batch_id:
@@ -206,6 +210,8 @@ class WriteHandler:
                 generation = schema.generation + bool(schema.widened_by(write.header.fields))
                 if record.usage is not partition.usage or record.generation != generation:
                     return True
+        if write.shared:
+            return not all(_is_usable(partition, write.header, each) for each in write.shared)
         return False
 
     def _skip(
@@ -234,6 +240,30 @@ def _targets(partition: Partition, header: wire.WriteHeader) -> Ids | None:
     if header.keys is None or not (known := partition.ids_of(header.keys)):
         return None
     return np.array([known.get(key, facts.NEW) for key in header.keys], np.int64)
+
+
+def _is_usable(partition: Partition, header: wire.WriteHeader, values: wire.SharedValues) -> bool:
+    """Whether shared values are still stored, for this partition and with the write's types."""
+    if partition.blobs.is_lost(values.blob):
+        return False
+    record, schema = partition.blobs.record(values.blob), partition.schema
+    if values.is_new or record is None:
+        return values.is_new
+    return record.usage is partition.usage and all(
+        name in schema.fields and schema.field_in(record.generation, name) == header.fields[name]
+        for name in values.fields
+    )
+
+
+def _cells_with_shared(write: wire.Write, shared: list[wire.SharedValues]) -> wire.Cells:
+    """All the cells of a write: its rows' own, and those of its shared values in every row."""
+    rows, columns = write.header.rows, {name: at for at, name in enumerate(write.header.fields)}
+    cells = np.empty((rows, len(columns), wire.CELL_WORDS), np.uint32)
+    for values in shared:
+        indexes = [columns.pop(name) for name in values.fields]
+        cells[:, indexes] = wire.unpack_cells(values.cells, 1, len(indexes))
+    cells[:, list(columns.values())] = wire.unpack_cells(write.cells, rows, len(columns))
+    return cells
 
 
 def _absent_cells(header: wire.WriteHeader) -> Mask:

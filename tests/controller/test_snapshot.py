@@ -19,10 +19,12 @@ NOT_BY_NAME = {
     snapshot.SavedPartition: {
         "usage", "bookkeeping", "readers", "table", "coverage", "ids_by_key", "rate_limits",
     },
-    snapshot.SavedGroups: set(),
+    snapshot.SavedGroups: {
+        "with_prompt", "filtered", "backdated", "prompt_sources", "to_review", "awaited_filtered",
+    },
     snapshot.SavedTask: {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",
-        "warning", "step_bytes", "consenting",
+        "warning", "step_bytes", "consenting", "held_prompts",
     },
     snapshot.SavedStep: {"bookkeeping", "bounds"},
     snapshot.SavedMember: {"unacked"},

@@ -5,8 +5,10 @@ import asyncio
 import pytest
 
 import tqasync
+from tests.rl.messages import config_for, new_driver, put
 from tests.rl.queues import drain, groups, put_group, rewards, roll_out, row_counts, stream, take
 from tqasync import ConfigError, Rank, Timeout
+from tqasync import _wire as wire
 
 RETRY = {"max_staleness": 0, "on_stale": "retry"}
 
@@ -117,6 +119,15 @@ async def test_a_held_prompt_outlasts_its_worker_a_checkpoint_and_a_loaded_state
         assert await roll_out_next(restored, prompts) == 1
         await restored.set_version("train", 1)
         assert {await roll_out_next(restored, prompts) for _ in range(2)} == {0, 1}
+
+
+async def test_a_replacing_restore_holds_a_prompt_again_that_was_done_since(tq, prompts, tmp_path):
+    await tq.checkpoint(tmp_path / "queue")
+    async with groups(tq) as trainer:
+        await take(trainer)
+    await tq.restore(tmp_path / "queue", replace=True)
+    await tq.set_version("train", 1)
+    assert await roll_out_next(tq, prompt_stream(tq)) == 0
 
 
 @pytest.mark.parametrize(
@@ -239,6 +250,64 @@ async def test_a_step_waits_for_a_group_of_a_fixed_size(tq, trainer):
         await anext(trainer)
     await put_group(tq, "slow", [0], size=2, tags=rewards(1))
     assert await take(trainer) == [0, 0]
+
+
+async def test_steps_that_are_repeated_after_set_version_use_up_no_places(tq):
+    await tq.declare(
+        "train", tasks=["update"], max_staleness=1, groups_per_version=1, on_stale="wait"
+    )
+    for step in range(3):
+        await roll_out(tq, step, [step], timeout=0)
+        for error in (KeyError(), None):
+            trainer = groups(tq)
+            assert await take(trainer) == [step]
+            await tq.set_version("train", step + 1)
+            await trainer.__aexit__(error and KeyError, error, None)
+
+
+async def test_a_stage_passes_on_the_group_for_which_the_trainer_waits(tq, waiting):
+    pacing = {"max_staleness": 2, "groups_per_version": 1, "on_stale": "wait"}
+    await tq.declare("train", tasks=["score", "update"], **pacing)
+    await roll_out(tq, "a", [0])
+    await tq.set_version("train", 2)
+    scoring = await waiting(anext(stream(tq, 8, task="score")))
+    training = await waiting(take(groups(tq, fields=["x", "reward"])))
+    await tq.update((await scoring)[1], {"reward": [1]})
+    assert await training == [0]
+
+
+def test_the_diagnosis_names_the_group_for_which_a_step_waits():
+    driver = new_driver()
+    client = driver.connect()
+    client.declare(
+        "train", tasks=("update",), max_staleness=1, groups_per_version=1, on_stale="wait"
+    )
+    client.call(wire.OpenGroup, "train", "hung")
+    client.call(wire.SetVersion, "train", 1)
+    put(client, [1], grouping=wire.FixedGroups(["ready"], 1))
+    client.join(("train", "update", 0), config_for(1, batch_size=1, sampler="group")).ask()
+    client.send(wire.OpenGroup(driver.new_id(), "train", "next"), print)
+    for _ in range(10):
+        driver.wait(1)
+    assert "group 'hung', of version 0, is still open" in str(client.status().diagnosis)
+
+
+def test_a_prompt_comes_back_when_lost_rows_of_its_group_are_cleared():
+    driver = new_driver()
+    client = driver.connect()
+    client.declare("train", tasks=("update",), **RETRY)
+    [prompt] = client.put("prompts", [{"q": 0}])
+    prompts = client.join(("prompts", "roll", 0), wire.TaskConfig(("q",), 1), manual=True)
+    prompts.ask()
+    [lease] = prompts.begun
+    admitted = client.call(wire.OpenGroup, "train", "a", prompts.lease_ref(lease, lease.ids))
+    ids = put(client, [1], grouping=admitted.group)
+    prompts.give_up(lease, lease.ids)
+    client.call(wire.CloseGroup, admitted.id, True)
+    driver.machine.set_units({}, own=["another unit"])
+    client.call(wire.Clear, "train", wire.pack_ids(ids))
+    prompts.ask()
+    assert [list(each.ids.values()) for each in prompts.begun] == [[prompt], [prompt]]
 
 
 async def test_a_resumed_rollout_overtakes_a_prefetched_step(tq, trainer):

@@ -104,7 +104,7 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
 
 def _load_groups(saved: snapshot.SavedGroups, by_id: GroupsById) -> GroupRegistry:
     groups = GroupRegistry(saved.last_id)
-    groups.first_id = saved.first_id
+    groups.first_id, groups.repeats = saved.first_id, saved.repeats
     groups.running = {id: by_id[id] for id in saved.running}
     groups.sized = {by_id[id].key: by_id[id] for id in saved.sized}
     groups.filling, groups.waiting, groups.started = (

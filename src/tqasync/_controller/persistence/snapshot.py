@@ -123,6 +123,7 @@ class SavedGroups(Saved, frozen=True):
     emptied: list[wire.GroupKey] = field(name="hollow")
     first_id: int = field(name="first_id")
     last_id: int = field(name="last_id")
+    repeats: int = field(name="repeats", default=0)
 
 
 class SavedBlobs(Saved, frozen=True):

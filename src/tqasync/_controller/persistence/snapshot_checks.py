@@ -127,7 +127,7 @@ def _check_dropped(partition: SavedPartition, next_row: int) -> None:
 
 def _check_groups(partition: SavedPartition, next_row: int) -> None:
     saved = partition.groups
-    _check_counts(saved.first_id - 1, saved.last_id)
+    _check_counts(saved.first_id - 1, saved.last_id, saved.repeats)
     _check_distinct("groups", [group.id for group in saved.all])
     by_id = {group.id: group for group in saved.all}
     row_groups = partition.row_groups or [0] * len(partition.ids)

@@ -87,6 +87,8 @@ class PromptHandler:
         """Hold the prompt of a group that is being completed. Call this before it is consumed."""
         if not partition.retries or group.oldest is None or lease_ref.only_padding:
             return
+        if (source := self._find(lease_ref.task)) is None or _obstacle(source, lease_ref.stream):
+            return  # the group was opened before "retry" was declared
         key, positions = group.key if group.size else None, list(lease_ref.positions)
         self._ledger.apply(
             facts.PromptHeld(

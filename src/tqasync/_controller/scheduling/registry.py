@@ -322,7 +322,9 @@ class Schedulers:
             lease_ref.rank_id in step.acked or task.config.replicas is None
         ):
             return True
-        return bool((task.states[task.table.slots_of(wire.unpack_ids(ids))] == SETTLED).all())
+        slots = task.table.slots_of(wire.unpack_ids(ids))
+        unsettled = task.table.ids[slots[task.states[slots] != SETTLED]]
+        return task.held_prompts.keys() >= set(unsettled.tolist())
 
     def check(self, lease_ref: wire.LeaseRef) -> None:
         """Raise `LeaseLost` unless these rows are still leased, and not yet settled."""
@@ -420,7 +422,8 @@ class Schedulers:
             if any(each.form_short_step(is_tail=True) for each in schedulers):
                 return True
             return self.prompts.settle_if_acks_await_the_end(partition, schedulers)
-        if partition.groups.running or not any(each.awaited_groups() for each in schedulers):
+        awaited = (group for each in schedulers for group in each.awaited_groups())
+        if partition.groups.running or not any(group.complete for group in awaited):
             return False
         # The trainer waits for a finished group, which a stage may be keeping for a full step.
         return any(each.form_short_step(is_tail=False) for each in schedulers if each.is_stage)

@@ -91,6 +91,7 @@ class GroupRegistry:
         # The admission slots that `groups_per_version` counts:
         self.waiting: set[GroupRecord] = set()  # in no step that has started
         self.started: set[GroupRecord] = set()  # in a step that started since the version last rose
+        self.repeats = 0  # groups that came back since then, from a step of an earlier version
         self.first_id, self.last_id = last_id + 1, last_id
 
         self.with_prompt: dict[int, GroupRecord] = {}
@@ -207,14 +208,19 @@ class GroupRegistry:
         self.started |= groups
 
     def free_started(self, count: int | None = None) -> None:
-        """Free the admission slots of all started groups, or of so many, finished ones first."""
-        if count is None or count >= len(self.started):
+        """Free the admission slots of all started groups, or of so many, finished ones first.
+
+        A step that is repeated has been counted already, so its slots are freed besides.
+        """
+        if count is None:
             self.started.clear()
         else:
             order = sorted(self.started, key=lambda group: (group.live > 0, group.id))
-            self.started.difference_update(order[:count])
+            self.started.difference_update(order[: count + self.repeats])
+        self.repeats = 0
 
     def wait_again(self, groups: set[GroupRecord]) -> None:
+        self.repeats += sum(not group.broken for group in groups - self.started - self.waiting)
         self.started -= groups
         self.waiting |= {group for group in groups if group.live and not group.broken}
 

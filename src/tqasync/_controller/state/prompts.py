@@ -15,14 +15,14 @@ from tqasync._controller.state.task import LEASED, WAITING
 from tqasync._controller.state.task_facts import settle_rows
 
 
-class LedgerParts(Protocol):
+class PromptLedger(Protocol):
     """The parts of the `Ledger` that these facts read or change."""
 
     partitions: dict[str, Partition]
     dirty: dict[str, None]
 
 
-def hold(ledger: LedgerParts, partition: Partition, fact: facts.PromptHeld) -> None:
+def hold(ledger: PromptLedger, partition: Partition, fact: facts.PromptHeld) -> None:
     """Move rows from their step to the group that was made of them."""
     groups, task = partition.groups, ledger.partitions[fact.task[0]].tasks[fact.task]
     group = groups.running[fact.group] if fact.key is None else groups.sized[fact.key]
@@ -33,7 +33,7 @@ def hold(ledger: LedgerParts, partition: Partition, fact: facts.PromptHeld) -> N
     groups.with_prompt[group.id] = groups.to_review[group.id] = group
 
 
-def settle(ledger: LedgerParts, partition: Partition, group: GroupRecord, *, retry: bool) -> None:
+def settle(ledger: PromptLedger, partition: Partition, group: GroupRecord, *, retry: bool) -> None:
     """Count a group's prompt as done, or give it back to its sampler."""
     groups, prompt, group.prompt = partition.groups, group.prompt, None
     assert prompt is not None

@@ -331,6 +331,9 @@ async def test_a_prompt_that_is_held_for_a_retry_does_not_time_out(tq):
 async def test_a_rank_takes_no_lease_timeout(tq):
     with pytest.raises(ConfigError, match="leave out lease_timeout, or `rank`"):
         prompts(tq, rank=Rank(0, None), lease_timeout=1)
+    async with tqasync.DatasetManager(tq, {"data": [{"x": 0}]}) as manager:
+        with pytest.raises((ConfigError, TypeError), match="lease_timeout"):
+            await manager.get_dataset_shard("data", Rank(0, 1), batch_size=1, lease_timeout=1)
 
 
 # Waiting for admission

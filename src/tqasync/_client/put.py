@@ -9,7 +9,7 @@ from tqasync import _wire as wire
 from tqasync._client.context import ClientContext
 from tqasync._client.group_values import GroupValues
 from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
-from tqasync._client.writes.open_group import OpenGroup
+from tqasync._client.writes.group_block import GroupBlock
 from tqasync._client.writes.shared_values import Shared, shared_columns
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
@@ -98,7 +98,7 @@ class Group:
         self._timeout = timeout
         self._deadline = deadline
         self._shared = {} if shared is None else shared_columns(shared)
-        self._open: OpenGroup | None = None
+        self._open: GroupBlock | None = None
         self._values: GroupValues | None = None  # while it is open
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class Group:
             opening = client.connection.send(
                 timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline
             )
-            group = OpenGroup(opening, deadline)
+            group = GroupBlock(opening, deadline)
             group.deferred_acks.push(deferred_acks.pop_all())
         await group.enter()
         self._open, self._values, self.version = group, values, group.admitted.version

@@ -15,7 +15,7 @@ from tqasync._client.connection import Call
 from tqasync.errors import Error, Timeout
 
 
-class OpenGroup:
+class GroupBlock:
     """The client's side of a group, from its request for admission to its block's exit."""
 
     admitted: wire.GroupAdmitted

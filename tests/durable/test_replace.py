@@ -301,7 +301,16 @@ async def test_live_ranks_raise_and_resume_from_their_state(tq, url):
     assert await step() == [2, 3]
 
 
-async def test_every_rank_may_call_it_however_late(tq, trainer, url):
+async def test_every_rank_may_call_it_however_late_and_across_a_restart(url, tmp_path):
+    with restartable(tmp_path) as controller:
+        async with (
+            tqasync.connect(controller.address) as tq,
+            tqasync.connect(controller.address) as trainer,
+        ):
+            await resume_on_every_rank(tq, trainer, url, controller.restart)
+
+
+async def resume_on_every_rank(tq, trainer, url, between):
     await tq.declare("p", tasks=["t"])
     await tq.put("p", rows(range(8)))
     async with stream(tq, 1, rank=Rank(0, 2)) as first:
@@ -320,6 +329,7 @@ async def test_every_rank_may_call_it_however_late(tq, trainer, url):
     for _ in range(2):  # the second time, the job has gone on and is to go back again
         first, early = await resume(tq, 0)
         await tq.put("weights", rows([0]))
+        between()
         second, late = await resume(trainer, 1)
         assert (early, late, len(await tq.find("weights"))) == (2, 3, 1)
         assert [(await anext(rank))[0]["n"].item() for rank in (first, second)] == [4, 5]
@@ -394,6 +404,31 @@ async def test_a_feed_over_an_iterator_says_that_it_cannot(tq, url):
         with pytest.raises(ProducerFailed, match="cannot rewind"):
             async for _ in tq.stream("p", task="t", fields=["n"], batch_size=1):
                 pass
+
+
+async def test_a_shard_raises_rather_than_skip_to_another_pass(tq, url):
+    await tq.checkpoint(url)
+    async with tqasync.DatasetManager(tq, {"d": [{"n": n} for n in range(8)]}) as manager:
+        batches = aiter(await manager.get_dataset_shard("d", 0, batch_size=2))
+        await anext(batches)
+        await tq.restore(url, replace=True)
+        with pytest.raises(LeaseLost, match="back to a checkpoint"):
+            async for _ in batches:
+                pass
+
+
+def test_a_loader_goes_on(url):
+    with tqasync.sync.open() as tq:
+        tq.declare("p", tasks=["t"])
+        tq.put("p", rows(range(6)))
+        tq.checkpoint(url)
+        dataset = tqasync.StreamingDataset(tq.address, "p", task="t", fields=["n"], batch_size=3)
+        with tqasync.StreamingDataLoader(dataset) as loader:
+            batches = iter(loader)
+            assert [next(batches)[0]["n"][0] for _ in range(2)] == [0, 3]
+            tq.restore(url, replace=True)
+            assert next(batches)[0]["n"][0] == 0
+            assert loader.state_dict()["step"] == 1
 
 
 def test_a_blocking_worker_goes_on(url):

@@ -221,6 +221,7 @@ class Talker:
                 wire.ReadCheckpoint(id, max(id - rng.randrange(10), 0)),
                 wire.Reclaim(id, maybe(1.0)),
                 wire.ReleaseBlobs(rng.randrange(4)),
+                wire.BeginRestore(id, b"\x80", [], maybe(1.0)),
                 wire.Restore(id, b"\x80", [], maybe([])),
                 wire.CaughtUp(),
                 wire.Fragment(id, maybe(3) or 0, msgpack.encode(wire.Clear(id + 1, partition))),

@@ -150,7 +150,7 @@ class CheckpointHandler:
         digest, lineage = _digest(request.state), self._ledger.lineage
 
         def attempt() -> wire.RestoreBegun | None:
-            if self._restoring:
+            if self._restoring or self._replacer.absent_peer(session, digest):
                 return None
             overlaps = lineage < self._ledger.replaced_at
             is_done = self._replacer.joins_last(session, digest, overlaps=overlaps)
@@ -159,8 +159,11 @@ class CheckpointHandler:
             return wire.RestoreBegun(request.id, is_done)
 
         def explain() -> str:
-            process = wire.show_process((self._restoring or session).process)
-            return f"process {process} is still restoring a checkpoint"
+            peer = self._restoring or self._replacer.absent_peer(session, digest) or session
+            process = f"process {wire.show_process(peer.process)}"
+            if self._restoring:
+                return f"{process} is still restoring a checkpoint"
+            return f"{process} has just restored this checkpoint, and has lost its connection"
 
         self.parked.park("restore", session, request, attempt, explain)
 
@@ -245,9 +248,9 @@ class CheckpointHandler:
                 ledger.apply(facts.GroupClosed(partition.name, group, complete=False))
 
 
-def _digest(state: bytes) -> bytes:
+def _digest(state: bytes) -> str:
     """Tell checkpoints apart. A state names its blobs, so it stands for their bytes too."""
-    return blake2b(state).digest()
+    return blake2b(state, digest_size=16).hexdigest()
 
 
 def _no_session(record: MemberRecord) -> NoReturn:
@@ -268,7 +271,7 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     passes = saved.feeds.passes
     partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
     saved = replace(saved, feeds=saved.feeds.without_clients(), partitions=partitions)
-    saved = replace(saved, lineage=0, replaced_at=0, abandoned_versions={})
+    saved = replace(saved, lineage=0, replaced_at=0, abandoned_versions={}, last_restore=None)
     return replace(saved, sessions={}, evictions={}, fences={}, kept_for={}, garbage=[])
 
 

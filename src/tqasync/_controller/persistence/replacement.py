@@ -20,20 +20,12 @@ from tqasync import _wire as wire
 from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.sessions import Session, Sessions
-from tqasync._controller.state import Ledger, Task
+from tqasync._controller.state import Ledger, Task, facts
+from tqasync._controller.state.restores import LastRestore
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync.errors import abandoned
-
-
-@dataclass
-class _LastRestore:
-    """The checkpoint that replaced the queue last, and who has asked for it."""
-
-    digest: bytes
-    callers: dict[str, str]  # the process of each session
-    steps: dict[wire.TaskKey, int]  # that each task with several ranks had begun in it
 
 
 @dataclass
@@ -46,10 +38,9 @@ class QueueReplacer:
     _groups: GroupHandler
     _limiter: CapacityLimiter
     _feed_seeker: FeedSeeker
-    _last: _LastRestore | None = None
 
     def replace(
-        self, caller: Session, digest: bytes, saved: Snapshot, load: Callable[[Snapshot], None]
+        self, caller: Session, digest: str, saved: Snapshot, load: Callable[[Snapshot], None]
     ) -> None:
         """Empty the queue, and have `load` load a checkpoint that has been checked."""
         ledger = self._ledger
@@ -62,34 +53,47 @@ class QueueReplacer:
         self._empty(versions)
         load(saved)
         self._feed_seeker.resume_restored(feeds)
-        steps = {task.key: task.progress[""].begun.steps for task in self._tasks_with_ranks()}
-        self._last = _LastRestore(digest, {caller.id: caller.process}, steps)
+        steps = [(task.key, task.progress[""].begun.steps) for task in self._tasks_with_ranks()]
+        ledger.last_restore = LastRestore(digest, {caller.id: caller.process}, steps)
 
-    def joins_last(self, caller: Session, digest: bytes, *, overlaps: bool = False) -> bool:
+    def joins_last(self, caller: Session, digest: str, *, overlaps: bool = False) -> bool:
         """Count a call as a part of the last restore, if it is one. Returns whether it is.
 
         It is if it names the same checkpoint, and either `overlaps` that restore or comes from a
         late rank. Restoring again would undo what its peers have loaded and put since.
         """
-        last = self._last
+        last = self._ledger.last_restore
         if last is None or last.digest != digest:
             return False
         if not overlaps and (caller.id in last.callers or not self._awaits_a_rank(last)):
             return False
-        last.callers[caller.id] = caller.process
+        self._ledger.apply(facts.RestoreJoined(caller.id))
         return True
 
-    def _awaits_a_rank(self, last: _LastRestore) -> bool:
+    def absent_peer(self, caller: Session, digest: str) -> Session | None:
+        """A disconnected client whose return or end decides whether a call is a late rank's."""
+        last = self._ledger.last_restore
+        if last is None or last.digest != digest or caller.id in last.callers:
+            return None
+        sessions = self._sessions.values() if self._has_not_moved(last) else ()
+        processes = set(last.callers.values())
+        return next((each for each in sessions if each.expiry and each.process in processes), None)
+
+    def _awaits_a_rank(self, last: LastRestore) -> bool:
         """Whether the callers live, are fewer than a task's ranks, and have finished no step."""
-        alive = {session.process for session in self._sessions.values() if not session.expiry}
-        connected = sum(map(self._sessions.is_connected, last.callers))
-        callers, tasks = max(connected, len({*last.callers.values()})), self._tasks_with_ranks()
+        processes = set(last.callers.values())
+        callers = max(len(last.callers.keys() & self._sessions.keys()), len(processes))
         return (
-            alive.issuperset(last.callers.values())
-            and any(_ranks(task) > callers for task in tasks)
-            and all(
-                task.progress[""].finished.steps <= last.steps.get(task.key, 0) for task in tasks
-            )
+            processes.issubset(session.process for session in self._sessions.values())
+            and any(_ranks(task) > callers for task in self._tasks_with_ranks())
+            and self._has_not_moved(last)
+        )
+
+    def _has_not_moved(self, last: LastRestore) -> bool:
+        """Whether there are lockstep ranks, and they have finished no step since the checkpoint."""
+        steps, tasks = dict(last.steps), self._tasks_with_ranks()
+        return bool(tasks) and all(
+            task.progress[""].finished.steps <= steps.get(task.key, 0) for task in tasks
         )
 
     def _tasks_with_ranks(self) -> list[Task]:

@@ -43,6 +43,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.lineage = max(ledger.lineage, saved.lineage)
     ledger.replaced_at = max(ledger.replaced_at, saved.replaced_at)
     ledger.abandoned_versions |= saved.abandoned_versions
+    ledger.last_restore = saved.last_restore
     ledger.sessions |= saved.sessions
     ledger.evictions |= saved.evictions
     ledger.fences = Fences(saved.fences)  # a checkpoint may bring steps that were fenced since

@@ -19,6 +19,7 @@ from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.fences import Fence
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.progress import ResumeVotes, StepProgress
+from tqasync._controller.state.restores import LastRestore
 from tqasync._schema import Schema
 from tqasync.protocols import Ids
 
@@ -191,6 +192,7 @@ class Snapshot(Saved, frozen=True):
     fences: dict[int, Fence] = field(name="fences", default_factory=dict)
     replaced_at: int = field(name="replaced_at", default=0)
     abandoned_versions: dict[str, int] = field(name="abandoned_versions", default_factory=dict)
+    last_restore: LastRestore | None = field(name="last_restore", default=None)
 
     @property
     def extents(self) -> list[int]:

@@ -47,6 +47,12 @@ class EvictionNoted(SessionFact, tag="EvictionNoted", frozen=True):
     held: tuple[str, int] | None  # the step's partition and version
 
 
+class RestoreJoined(SessionFact, tag="RestoreJoined", frozen=True):
+    """A session's call to restore a checkpoint counts as a part of the last one."""
+
+    session: str
+
+
 class BlobShared(SessionFact, tag="Shared", frozen=True):
     """A blob is kept, since further writes of this session may name it."""
 
@@ -440,7 +446,7 @@ class SamplerSelected(SamplerFact, tag="Asked", frozen=True):
 SamplerCall: TypeAlias = SamplerReplaced | FieldsResolved | SamplerNotified | SamplerSelected
 
 Fact: TypeAlias = (
-    SessionOpened | SessionClosed | EvictionNoted | BlobShared | BlobsDiscarded
+    SessionOpened | SessionClosed | EvictionNoted | RestoreJoined | BlobShared | BlobsDiscarded
     | MemberJoined | LeaseGranted | LeaseEnded | StreamEnded | MemberLeft | CohortClosed
     | ConsentChanged | LeaseFenced | AdmissionAwaited
     | PartitionDeclared | RowsWritten | RowsCleared | PartitionSealed | PartitionDeleted

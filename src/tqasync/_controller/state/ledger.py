@@ -10,6 +10,7 @@ from tqasync._controller.state.bookkeeping import Bookkeeping
 from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.incremental_work import IncrementalWork, SlicedWork
 from tqasync._controller.state.partition import Partition
+from tqasync._controller.state.restores import LastRestore
 from tqasync._controller.state.task_facts import apply_to_task, finish_steps, form_steps
 from tqasync._limits import Limits
 from tqasync._schema import Declaration
@@ -55,6 +56,8 @@ class Ledger:
 
         self.abandoned_versions: dict[str, int] = {}
         """By partition, the highest version from which such a restore has taken it back."""
+
+        self.last_restore: LastRestore | None = None
 
         self.sessions: dict[str, str] = {}
         """Each client's process."""
@@ -245,6 +248,9 @@ class Ledger:
                 self.evictions.pop(fact.session, None)
                 if fact.held:
                     self.evictions[fact.session] = fact.held
+            case facts.RestoreJoined() if last := self.last_restore:
+                callers = last.callers | {fact.session: self.sessions[fact.session]}
+                self.last_restore = replace(last, callers=callers)
             case facts.SessionClosed():
                 del self.sessions[fact.session]
                 self.evictions.pop(fact.session, None)

@@ -160,6 +160,17 @@ async def test_the_end_of_the_prompts_ends_every_stage(tq, trainer, steps):
     assert await row_counts(tq, "roll", "prompts") == (3, {})
 
 
+async def test_held_prompts_do_not_count_as_read_ahead_by_a_feed(tq):
+    await tq.declare("train", tasks=["update"], **RETRY)
+    rows = [{"q": prompt} for prompt in range(3)]
+    async with (
+        tq.feed("prompts", rows, tasks=["roll"], batch_size=1, ahead=2) as feed,
+        prompt_stream(tq) as prompts,
+    ):
+        await roll_out_next(tq, prompts)
+        await feed.wait()
+
+
 async def test_a_put_of_a_whole_group_is_retried_under_the_same_key(tq):
     await put_prompts(tq, 1)
     await tq.declare("train", tasks=["update"], **RETRY)

@@ -310,4 +310,7 @@ class BatchSequencer:
 
 
 def _unsettled(partition: Partition, scheduler: TaskScheduler | None) -> int:
-    return partition.table.rows - (scheduler.task.count(SETTLED) if scheduler else 0)
+    """The rows that a task has yet to finish. It has done its part of a held prompt."""
+    if scheduler is None:
+        return partition.table.rows
+    return partition.table.rows - scheduler.task.count(SETTLED) - len(scheduler.task.held_prompts)

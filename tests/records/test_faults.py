@@ -94,6 +94,15 @@ async def test_a_killed_trainers_record_has_the_step_in_hand_and_then_raises(tq,
     assert replayed(killed) == seen
 
 
+async def test_a_trainer_that_is_killed_before_its_first_step_leaves_no_gap(tq, tmp_path):
+    await put_numbers(tq, 4)
+    async with tq.stream("p", record=tmp_path / "record", **STREAM):
+        killed = shutil.copytree(tmp_path / "record", tmp_path / "killed")
+    assert until_error(killed)[0] == []
+    seen = await recorded(tq, killed)
+    assert replayed(killed) == seen
+
+
 async def test_steps_that_a_kill_has_lost_are_told_before_those_of_the_restart(tq, disk, tmp_path):
     await put_numbers(tq, 8)
     async with tq.stream("p", record=disk.url, **STREAM) as stream:

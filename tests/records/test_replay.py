@@ -99,6 +99,17 @@ async def test_a_loaded_state_and_a_further_epoch_go_on_in_the_same_record(tq, t
     assert replayed(tmp_path) == seen
 
 
+async def test_a_stream_that_outlives_a_restore_goes_on_in_the_same_record(tq, tmp_path):
+    await put_numbers(tq, 6)
+    await tq.checkpoint(tmp_path / "saved")
+    stream = tq.stream("p", record=tmp_path / "record", **STREAM)
+    seen = [snapshot(*await anext(stream)) for _ in range(2)]
+    await tq.restore(tmp_path / "saved", replace=True)
+    seen += [snapshot(*item) async for item in stream]
+    assert [meta.step for _, meta in seen] == [0, 1, 0, 1, 2]
+    assert replayed(tmp_path / "record") == seen
+
+
 async def test_each_rank_replays_its_own_share_and_replicas_write_it_once(tq, tmp_path):
     await put_numbers(tq, 7)
     ranks = [Rank(dp_rank, 2, replica, 2) for dp_rank in range(2) for replica in range(2)]
@@ -165,13 +176,19 @@ def test_a_blocking_stream_on_a_device_is_replayed_on_the_cpu(tmp_path):
     assert (batch["x"].is_meta, again["x"].tolist(), same) == (True, [0, 1], meta)
 
 
-async def test_a_shard_records_each_pass(tmp_path):
+@pytest.mark.parametrize("split", [["train"], []], ids=["split", "unsplit"])
+async def test_each_ranks_shard_records_each_pass(tq, tmp_path, split):
     datasets = {"train": [{"x": row} for row in range(4)]}
-    async with tqasync.open() as tq, tqasync.DatasetManager(tq, datasets, world_size=1) as manager:
-        shard = await manager.get_dataset_shard("train", 0, batch_size=2, record=tmp_path)
-        seen = [snapshot(*item) for _ in range(2) for item in [item async for item in shard]]
-    assert len(seen) == 4
-    assert replayed(tmp_path) == seen
+    config = tqasync.DataConfig(datasets_to_split=split)
+
+    async def read(rank):
+        shard = await manager.get_dataset_shard("train", rank, batch_size=2, record=tmp_path)
+        return [snapshot(*item) for _ in range(2) async for item in shard]
+
+    async with tqasync.DatasetManager(tq, datasets, config=config, world_size=2) as manager:
+        seen = await asyncio.gather(read(0), read(1))
+    assert len(seen[1]) == (2 if split else 4)
+    assert [replayed(tmp_path, rank=Rank(rank, 2)) for rank in range(2)] == seen
 
 
 async def test_a_replay_loads_no_pickle_unless_it_is_told_to(tmp_path):

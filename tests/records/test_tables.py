@@ -84,8 +84,9 @@ async def test_a_field_may_widen_within_a_stream(tq, tmp_path):
 
 async def test_an_image_that_rows_share_is_written_once(tq, tmp_path):
     image = Image.effect_noise((1200, 1000), 50)
-    await tq.put("p", {"x": [image] * 8})
-    await recorded(tq, tmp_path, batch_size=8, max_steps=1)
+    await tq.put("p", {"x": list(range(8))}, shared={"image": image, "ids": [1, 2]})
+    seen = await recorded(tq, tmp_path, fields=["x", "image", "ids"], batch_size=8, max_steps=1)
+    assert replayed(tmp_path) == seen
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.1 * 1200 * 1000
 
 

@@ -58,9 +58,9 @@ def _unpack(data: memoryview) -> Any:
 def _describe(code: int, data: memoryview) -> Any:
     """The plain value of an extension, or else a few words on what it holds."""
     match code:
-        case Ext.TUPLE | Ext.SET | Ext.FROZENSET | Ext.PAIRS | Ext.COMPLEX | Ext.ATTACHMENT:
+        case Ext.TUPLE | Ext.SET | Ext.FROZENSET | Ext.PAIRS:
             return _unpack(data)
-        case Ext.BIG_INT:
+        case Ext.BIG_INT | Ext.COMPLEX | Ext.ATTACHMENT:
             return _unpack(data)
         case Ext.SURROGATES:
             return str(data, "utf-8", "replace")

@@ -13,7 +13,7 @@ from msgspec import structs
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext, connector
-from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.options import RecordTarget, StreamOptions
 from tqasync._client.streaming.position import PositionTracker, StreamState, seek
 from tqasync._client.streaming.stream import Stream
 from tqasync._feeds.length import batches_per_pass
@@ -61,6 +61,8 @@ class Shard(StreamingDataset):
             pad, balance = arguments.get("pad"), arguments.get("balance")
             named = [*(pad if isinstance(pad, dict) else ()), *([balance] if balance else ())]
             arguments = arguments | {"fields": named}
+        if (record := arguments.get("record")) is not None:  # unsplit, each stream is rank 0 of 1
+            arguments = arguments | {"record": RecordTarget.of(record, origin.rank)}
         rank = origin.rank if origin.split else replace(origin.rank, dp_rank=0, dp_size=1)
         super().__init__(address, origin.dataset, rank=rank, **arguments)
         self._passes = _Passes(self)

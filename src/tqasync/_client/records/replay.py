@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, zip_longest
-from typing import TYPE_CHECKING, Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 from tensordict import TensorDict
@@ -17,6 +17,7 @@ from tqasync._codec.tags import decode_tags
 from tqasync._formatting import abbreviate
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings, StrPath
+from tqasync._wire import TaskKey
 from tqasync.errors import ConfigError, DataLost, NotFound
 from tqasync.meta import BatchMeta
 from tqasync.rank import Rank
@@ -58,8 +59,13 @@ def replay(
     folder = Folder(url, {} if scheme_of(url) == "file" else settings.storage_options)
     objects = ObjectCodec(allow_pickle=settings.allow_pickle)
     streams = _streams_of(folder, rank)
-    pairs = zip_longest(streams, streams[1:])
-    return chain.from_iterable([stream.batches(objects, later) for stream, later in pairs])
+    # Unlike one generator, a chain goes on with its next stream after an error.
+    return chain.from_iterable(_replay(streams, index, objects) for index in range(len(streams)))
+
+
+class _StepName(NamedTuple):
+    task: TaskKey | None
+    number: int
 
 
 @dataclass(frozen=True)
@@ -84,46 +90,26 @@ class _RecordedStream:
         if len(numbers) != count:
             raise self.folder.damaged(f"stream {self.id} has more files than it wrote")
 
-    def batches(
-        self, objects: ObjectCodec, later: "_RecordedStream | None"
-    ) -> Iterator[tuple[TensorDict, BatchMeta]]:
-        """Yield the batches, and then check what lies between this stream and the next."""
-        last, count = None, 0
-        for part in self.parts:
-            reader = self._read(part)
-            decoder = BatchDecoder(reader.columns(), objects)
-            pad = objects.decode(memoryview(reader.index.pad))
-            for start, step, metas in reader.steps():
-                for rows, last in zip(step.rows, metas, strict=True):
-                    if count == self.manifest.batches:  # it was left within this step
-                        break
-                    tags = decode_tags([step.tags[row] for row in rows], len(rows))
-                    batch = decoder.decode([start + row for row in rows], pad)
-                    count += 1
-                    yield batch, replace(last, tags=tags)
-        self._check_end(last, later)
+    def batches(self, objects: ObjectCodec) -> Iterator[tuple[TensorDict, BatchMeta]]:
+        """Yield its batches, short of those of its last step that it never yielded."""
+        every = (item for part in self.parts for item in self._batches_in(part, objects))
+        return islice(every, self.manifest.batches)
 
-    def _check_end(self, last: BatchMeta | None, later: "_RecordedStream | None") -> None:
-        """Raise if steps may be missing after the `last` one, and warn if some come again."""
-        first = next(later._read(later.parts[0]).steps())[2][0] if later and later.parts else None
-        is_continued = False
-        if later and last and first and _task_of(first) == _task_of(last):
-            # Competing consumers run side by side, so an earlier number tells nothing of them.
-            goes_back = self.manifest.origin.ranked or later.manifest.resumed
-            is_continued = (0 if goes_back else last.step) <= first.step <= last.step + 1
-            if first.step <= last.step:
-                logger.warning(
-                    "%s goes from step %d to step %d, where stream %s begins: it is of a "
-                    "restarted trainer, or of a competing consumer",
-                    *(self.folder, last.step, first.step, later.id),
-                )
-        if self.manifest.parts is None and not is_continued:
-            steps = f"steps after step {last.step}" if last else "all its steps"
-            raise DataLost(
-                f"{self.folder} is incomplete: stream {self.id} has not closed, so {steps} may be "
-                "missing. Its process still runs, was killed, or could not write"
-                + (". Iterate further for the next stream" if later else "")
-            )
+    def _batches_in(
+        self, part: Part, objects: ObjectCodec
+    ) -> Iterator[tuple[TensorDict, BatchMeta]]:
+        reader = self._read(part)
+        decoder = BatchDecoder(reader.columns(), objects)
+        pad = objects.decode(memoryview(reader.index.pad))
+        for start, step, metas in reader.steps():
+            for rows, meta in zip(step.rows, metas, strict=True):
+                tags = decode_tags([step.tags[row] for row in rows], len(rows))
+                yield decoder.decode([start + row for row in rows], pad), replace(meta, tags=tags)
+
+    def step(self, end: Literal[0, -1]) -> _StepName:
+        """Its first or its last step."""
+        meta = list(self._read(self.parts[end]).steps())[end][2][0]
+        return _StepName(meta._lease_ref and meta._lease_ref.task, meta.step)
 
     def _read(self, part: Part) -> "PartReader":
         from tqasync._client.records.parts import PartReader
@@ -131,9 +117,37 @@ class _RecordedStream:
         return PartReader(self.folder, part)
 
 
-def _task_of(meta: BatchMeta) -> object:
-    """The partition, task and epoch of a streamed meta."""
-    return meta._lease_ref and meta._lease_ref.task
+def _replay(
+    streams: list[_RecordedStream], index: int, objects: ObjectCodec
+) -> Iterator[tuple[TensorDict, BatchMeta]]:
+    """Yield one stream's batches. Then raise if steps may be missing before the next stream's."""
+    stream, folder = streams[index], streams[index].folder
+    yield from stream.batches(objects)
+    later = next((each for each in islice(streams, index + 1, None) if each.parts), None)
+    if stream.manifest.parts is not None and not later:
+        return
+    last = next((streams[at].step(-1) for at in range(index, -1, -1) if streams[at].parts), None)
+    is_continued = False
+    if later:
+        first = later.step(0)
+        number = last.number if last else -1
+        if last is None or last.task == first.task:
+            # Competing consumers run side by side, so an earlier number tells nothing of them.
+            may_go_back = stream.manifest.origin.ranked or later.manifest.resumed
+            is_continued = (0 if may_go_back else number) <= first.number <= number + 1
+            if stream.parts and first.number != number + 1:
+                logger.warning(
+                    "%s goes from step %d to step %d, where stream %s begins: it is of a "
+                    "restarted trainer, or of a competing consumer",
+                    *(folder, number, first.number, later.id),
+                )
+    if stream.manifest.parts is None and not is_continued:
+        steps = f"steps after step {last.number}" if last else "its steps"
+        raise DataLost(
+            f"{folder} is incomplete: stream {stream.id} has not closed, so {steps} may be "
+            "missing. Its process still runs, was killed, or could not write"
+            + (". Iterate further for the next stream" if later else "")
+        )
 
 
 def _streams_of(folder: Folder, rank: Rank | None) -> list[_RecordedStream]:

@@ -9,7 +9,17 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, wraps
 from inspect import Parameter, signature
 from types import NoneType
-from typing import Any, Concatenate, Literal, ParamSpec, Required, TypeAlias, TypedDict, TypeVar
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Required,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+)
 
 import msgspec
 import torch
@@ -31,6 +41,23 @@ Built = TypeVar("Built")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 _Method: TypeAlias = Callable[Concatenate[Owner, P], Result]
+
+
+@dataclass(frozen=True)
+class RecordTarget:
+    """A checked `record`, with the rank to record as. A shard's may differ from its stream's."""
+
+    url: str
+    rank: Rank | None
+
+    @classmethod
+    def of(cls, record: object, rank: Rank | None) -> Self:
+        url = checked_url(record, "record")
+        checks.require_pyarrow("record=")
+        return cls(url, rank)
+
+    def __fspath__(self) -> str:
+        return self.url
 
 
 @dataclass(frozen=True)
@@ -74,9 +101,8 @@ class StreamOptions:
         object.__setattr__(self, "fields", tuple(checks.list_of("fields", self.fields)))
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
         checks.instance("rank", self.rank, Rank | None, "a Rank(dp_rank, dp_size)")
-        if self.record is not None:
-            object.__setattr__(self, "record", checked_url(self.record, "record"))
-            checks.require_pyarrow("record=")
+        if not isinstance(self.record, RecordTarget | None):
+            object.__setattr__(self, "record", RecordTarget.of(self.record, self.rank))
         # Each of these checks the arguments that it is made from.
         _ = self.key, self.config, self.params, self.fillers, DeviceMover.check(self.device)
 

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Raw, msgpack
@@ -17,7 +18,7 @@ from tqasync._client.context import ClientContext
 from tqasync._client.fetch.storage import Watchdog
 from tqasync._client.records.folder import Folder, Origin
 from tqasync._client.streaming.mini_steps import batch_rows
-from tqasync._client.streaming.options import StreamOptions
+from tqasync._client.streaming.options import RecordTarget, StreamOptions
 from tqasync._client.streaming.position import PositionTracker
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.stored_columns import StoredColumns
@@ -63,7 +64,12 @@ class Recorder:
         resumed: bool,
     ) -> None:
         """`resumed` says that the consumer may begin at an earlier step than the last one's."""
-        url = str(options.record)
+        assert isinstance(options.record, RecordTarget)
+        url, rank = options.record.url, options.record.rank
+        self._rank_id = (rank.dp_rank, rank.replica) if rank else (0, 0)
+        self._origin = Origin(
+            client.site.queue, options.task, bool(rank), rank.dp_size if rank else None
+        )
         self._client, self._options, self._tracker = client, options, tracker
         self._folder = Folder(url, client.checkpoints.default_options(scheme_of(url)))
         self._watchdog = Watchdog(client.settings.warn_after)  # the client's closes too early
@@ -130,7 +136,7 @@ class Recorder:
         """Complete the record, and raise a failure that nobody has taken."""
         self.close()
         await self._wait(lambda: False)
-        self._client.closers.pop(self.aclose, None)
+        self._forget()
         self._watchdog.close()
         if error := self.take_error():
             raise error
@@ -169,6 +175,12 @@ class Recorder:
             self._is_closed = True
             atexit.unregister(self._close_and_join)
             self._progress.set_result(None)
+        if not self._error:  # or else the client's closing raises it, if the stream has not
+            with suppress(RuntimeError):  # the loop is closed
+                self._client.connection.loop.call_soon_threadsafe(self._forget)
+
+    def _forget(self) -> None:
+        self._client.closers.pop(self.aclose, None)
 
     def _fail(self, cause: Exception) -> None:
         kind = type(cause) if isinstance(cause, Error) else DataLost
@@ -184,10 +196,8 @@ class Recorder:
     def _write_all(self, resumed: bool) -> None:
         from tqasync._client.records.writer import RecordWriter  # pyarrow takes a while to load
 
-        options, config = self._options, self._options.config
-        origin = Origin(self._client.site.queue, options.task, config.ranked, config.dp_size)
-        pad = b"".join(ObjectCodec(allow_pickle=False).encode(options.fillers))
-        writer = RecordWriter(self._folder, origin, options.params.rank_id, pad, resumed=resumed)
+        pad = b"".join(ObjectCodec(allow_pickle=False).encode(self._options.fillers))
+        writer = RecordWriter(self._folder, self._origin, self._rank_id, pad, resumed=resumed)
         self._is_open = True
         self._report_progress()
         while steps := self._next_part():
@@ -206,7 +216,7 @@ class Recorder:
         self._is_open = True
         self._report_progress()
         self._next_part()
-        dp_rank, replica = self._options.params.rank_id
+        dp_rank, replica = self._rank_id
         if self._batches and all(stream.dp_rank != dp_rank for stream in self._folder.streams()):
             logger.warning(
                 "%s has nothing of dp_rank %d, since only replica 0 writes, and this is replica "

@@ -11,7 +11,14 @@ MARKER = "owner"
 """A file that the owner writes, so that clients can check that they see the same folder."""
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_BAD_PATH = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
+_BAD_PATH = (
+    errno.EEXIST,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOTDIR,
+)
 
 
 def folder_of(root: str, queue: str) -> str:

@@ -109,7 +109,7 @@ class _RecordedStream:
     def step(self, end: Literal[0, -1]) -> _StepName:
         """Its first or its last step."""
         meta = list(self._read(self.parts[end]).steps())[end][2][0]
-        return _StepName(meta._lease_ref and meta._lease_ref.task, meta.step)
+        return _StepName(meta._lease_ref.task if meta._lease_ref else None, meta.step)
 
     def _read(self, part: Part) -> "PartReader":
         from tqasync._client.records.parts import PartReader

@@ -1,9 +1,10 @@
-"""Columns of long strings, which are copied into shared memory and decoded there in place."""
+"""Columns of long strings, which are decoded in shared memory or during a download."""
 
 import gc
 import random
 
 import pytest
+import torch
 
 import tqasync
 from tqasync._client.fetch import strings
@@ -15,7 +16,7 @@ TEXTS = [f"{n:04d}" * 5000 + "é\udc80" * (n % 3) for n in range(300)]
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The outcome of each attempt to decode a column in place."""
+    """The outcome of each attempt to decode a column early."""
     outcomes, strings_of = [], strings.strings_of
     monkeypatch.setattr(
         strings, "strings_of", lambda values: outcomes.append(strings_of(values)) or outcomes[-1]
@@ -23,12 +24,28 @@ def decoded(monkeypatch):
     return outcomes
 
 
-async def test_strings_are_decoded_in_place_and_other_objects_from_a_copy(decoded):
+@pytest.mark.parametrize("shared_memory", [True, False])
+async def test_strings_are_decoded_early_and_other_objects_with_the_rest(decoded, shared_memory):
     columns = {"text": ["", *TEXTS, "", "", "end", ""], "other": [*TEXTS, *"abcd", {"k": 1}]}
-    async with tqasync.open(capacity="64MB") as tq:
-        batch = await tq.get(await tq.put("p", columns))
+    numbers = torch.rand(len(columns["text"]), 4096)
+    async with tqasync.open(capacity="64MB", shared_memory=shared_memory) as tq:
+        batch = await tq.get(await tq.put("p", columns | {"numbers": numbers}))
+    assert torch.equal(batch["numbers"], numbers)
     assert {name: batch.get(name).tolist() for name in columns} == columns
-    assert decoded == [columns["text"], None]
+    assert decoded == [columns["text"]]
+
+
+async def test_a_download_names_the_lost_rows_of_strings_and_of_other_columns_alike():
+    async with tqasync.open(capacity="64MB", shared_memory=False) as tq:
+        storage, numbers = tq._client.reader._storage, torch.rand(len(TEXTS), 4096)
+        meta = await tq.put("p", {"text": TEXTS, "numbers": numbers})
+        kept = set(await storage._storage.list())
+        await tq.update(meta[:1], {"text": ["new" * 100_000]})
+        await tq.update(meta[1:2], {"numbers": numbers[:1]})
+        await storage.delete(list(set(await storage._storage.list()) - kept))
+        with pytest.raises(tqasync.DataLost) as lost:
+            await tq.get(meta)
+        assert list(lost.value.ids) == list(meta.ids[:2])
 
 
 async def test_strings_whose_blob_is_freed_while_they_are_decoded_are_not_given(monkeypatch):

@@ -81,7 +81,7 @@ class ColumnRead:
 
         self.part: _Part | None = None
         self.strings: list[str] | None = None
-        """The values, if they were decoded where they are stored. It then has no `memory`."""
+        """The values, if they were decoded early. It may then have no `memory`."""
 
     @property
     def is_checked(self) -> bool:

@@ -308,10 +308,13 @@ def utf8_of(texts: Iterable[str]) -> list[memoryview]:
     return buffers
 
 
-def strings_of(values: list[memoryview]) -> list[str] | None:
-    """Decode values if all of them are strings. Else None."""
-    if any(value and value[0] == _NOT_TEXT for value in values):
-        return None
+def are_strings(values: Iterable[memoryview]) -> bool:
+    """Whether all these stored values start as strings do."""
+    return not any(value and value[0] == _NOT_TEXT for value in values)
+
+
+def strings_of(values: Iterable[memoryview]) -> list[str] | None:
+    """Decode stored strings. None if the bytes of one are no string."""
     try:
         return [str(value, "utf-8", "surrogatepass") for value in values]
     except UnicodeDecodeError:

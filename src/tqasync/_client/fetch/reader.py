@@ -14,7 +14,7 @@ from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._client.fetch.rows import FetchedRows
 from tqasync._client.fetch.storage import StorageClient
-from tqasync._client.fetch.strings import read_strings
+from tqasync._client.fetch.strings import decode_in_place, fill_strings_first
 from tqasync._codec import decode as decoding
 from tqasync._codec.decode import ColumnRead, column_reads_of, decode
 from tqasync._codec.jagged import JaggedBuilder
@@ -126,9 +126,14 @@ class BatchReader:
             plan = _plan(layout, batches)
             column_reads = [column for _, columns in plan for column in columns]
             reads, others = ([], column_reads) if copy or pinned else await self._view(column_reads)
-            others = await read_strings(self._storage, self._threads, others)
+            others = await decode_in_place(self._storage, self._threads, others)
             self._allocate(others, pinned=pinned)
-            await self._fill(rows, reads + _storage_reads(others))
+            await fill_strings_first(
+                self._storage,
+                self._threads,
+                others,
+                lambda columns: self._fill(rows, reads + _storage_reads(columns)),
+            )
             if decoding.decode_cost(column_reads, pad) < _INLINE_BYTES:
                 return self._build(rows, plan, pad)
             try:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from operator import call
 
 from tqasync._async.tasks import for_each
 from tqasync._async.threads import ThreadPool
@@ -47,8 +46,9 @@ async def fill_strings_first(
         except DataLost:
             pass  # `fill` names the lost rows of all columns
         else:
-            jobs = partial(threads.run, _decode_filled, first), partial(fill, others)
-            await for_each(jobs, call, limit=2)
+            jobs: list[Callable[[], Awaitable[None]]]
+            jobs = [partial(threads.run, _decode_filled, first), partial(fill, others)]
+            await for_each(jobs, lambda job: job(), limit=2)
             return
     await fill(column_reads)
 

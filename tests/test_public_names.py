@@ -105,7 +105,9 @@ SIGNATURES = {
     "sync.Writer.put": WRITER_PUT,
     "Writer.flush": "()",
     "sync.Writer.flush": "()",
-    "Queue.group": "(partition, key, *, consumes=None, timeout=None, deadline=None, shared=None)",
+    "Queue.group": (
+        "(partition, key, *, consumes=None, timeout=None, deadline=None, shared=None, reserve=None)"
+    ),
     "Group.put": "(data=None, *, keys=None, tags=None, version=None, shared=None, timeout=None)",
     "Queue.drop_group": "(partition, key, *, timeout=None)",
     "Queue.set_version": "(partition, version, *, timeout=None)",

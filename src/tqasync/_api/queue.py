@@ -56,6 +56,7 @@ class Queue:
 
     def __init__(self, client: ClientContext, address: Address) -> None:
         self._client = client
+        client.has_queue = True
         self._address = address
         self._request = client.connection.request
         self._encoder_of = client.writes.encoders.get
@@ -219,6 +220,7 @@ class Queue:
         timeout: float | None = None,
         deadline: float | None = None,
         shared: Shared | None = None,
+        reserve: int | str | None = None,
     ) -> Group:
         """Return a group of any size: `async with tq.group(...) as group: await group.put(...)`.
 
@@ -234,8 +236,10 @@ class Queue:
                 its prompt back. An `async` block is cancelled then.
             shared: A value for each of some fields, which every row of the group has. It is copied
                 on entering, and stored and sent once, however many puts the group makes.
+            reserve: Enter only with this much room, such as "50MB". It is kept for its puts.
 
         Raises:
+            Full: On entering, if `reserve` is over the capacity, or no room for it will come.
             Timeout: On entering, if the time ran out. From the block, if its deadline passed.
             LeaseLost: From the block, if `drop_group` or a `lease_timeout` has ended the group.
             Sealed: On entering or in the block, if the partition is sealed.
@@ -243,7 +247,8 @@ class Queue:
         limit = checks.seconds("timeout", timeout)
         deadline = checks.positive_seconds("deadline", deadline)
         name, label = _partition(partition), group_key(key)
-        return Group(self._client, name, label, consumes, limit, deadline, shared)
+        room = 0 if reserve is None else parse_size(reserve)
+        return Group(self._client, name, label, consumes, limit, deadline, shared, room)
 
     async def drop_group(
         self, partition: str, key: str | int, *, timeout: float | None = None

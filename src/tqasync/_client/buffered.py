@@ -17,7 +17,7 @@ from tqasync._async.tasks import shielded, with_timeout
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.buffer import BufferedPut, WriteBuffer
-from tqasync._client.writes.outputs import forget_puts, lineage_in_hand, note_put
+from tqasync._client.writes.outputs import forget_puts, lineage_in_hand, note_put, streams_of_caller
 from tqasync._client.writes.sender import BufferSender
 from tqasync._client.writes.shared_values import Shared
 from tqasync._codec.copies import INLINE_COPY_BYTES, ColumnCopier, TooLarge
@@ -25,7 +25,7 @@ from tqasync._codec.cuda_streams import call_on_streams, current_streams
 from tqasync._codec.inputs import Data
 from tqasync._codec.objects import ObjectCodec
 from tqasync._formatting import show_count
-from tqasync._wire import metadata_bytes
+from tqasync._wire import Caller, metadata_bytes
 from tqasync.errors import ConfigError, Disconnected, Error, Timeout, abandoned
 
 logger = logging.getLogger("tqasync.client.writer")
@@ -333,6 +333,7 @@ class Writer:
             self.partition, data, keys, tags, None, groups, group_size, version, shared
         )
         request.timeout, request.cuda_streams = self._timeout, []  # the copies are on the CPU
+        request.caller = Caller(streams_of_caller(), self._writers.client.connection.session)
         request.lineage = self._writers.lineage()
         if version is None:
             request.version, request.version_is_default = buffer.version, True

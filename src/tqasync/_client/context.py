@@ -61,6 +61,9 @@ class ClientContext:
         self.closers: dict[Callable[[], Awaitable[None]], None] = {}
         """The `aclose` of each open feed and manager, and of the writers: they close first."""
 
+        self.has_queue = False
+        """Whether a `Queue` uses it, and not just a stream or a feed."""
+
         self._closed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 

@@ -10,6 +10,7 @@ from tqasync._client.context import ClientContext
 from tqasync._client.group_values import GroupValues
 from tqasync._client.writes.arguments import Tags, Versions, WriteRequest, put_request
 from tqasync._client.writes.group_block import GroupBlock
+from tqasync._client.writes.outputs import streams_of_caller
 from tqasync._client.writes.shared_values import Shared, shared_columns
 from tqasync._codec.inputs import MANY_ROWS, Data
 from tqasync._codec.tags import decode_tags
@@ -23,6 +24,8 @@ async def put(
 ) -> BatchMeta:
     """Write rows, and return their meta."""
     writes, keys = client.writes, request.keys
+    if streams := streams_of_caller():
+        request.caller = wire.Caller(streams)
     if not keys and consumes is None:
         written = await writes.write(request)
     else:  # hold back the automatic ack of streamed rows that the put may touch
@@ -90,6 +93,7 @@ class Group:
         timeout: float | None,
         deadline: float | None,
         shared: Shared | None,
+        reserve: int,
     ) -> None:
         self.partition = partition
         self.key = key
@@ -97,6 +101,7 @@ class Group:
         self._consumes = consumes
         self._timeout = timeout
         self._deadline = deadline
+        self._reserve = reserve
         self._shared = {} if shared is None else shared_columns(shared)
         self._open: GroupBlock | None = None
         self._values: GroupValues | None = None  # while it is open
@@ -112,7 +117,7 @@ class Group:
             Sealed: The partition takes no more rows.
             LeaseLost: The rows of `consumes` are no longer leased.
             SchemaError: A shared value cannot be stored.
-            Full: The shared values can never fit.
+            Full: The `reserve` or the shared values can never fit.
             ConfigError: The group is already entered, or `consumes` did not come from a stream.
         """
         if self._open:
@@ -128,8 +133,9 @@ class Group:
             if self._shared:
                 values = await GroupValues.copy_of(client, self.partition, self._shared)
             opening = client.connection.send(
-                timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline
-            )
+                timeout, wire.OpenGroup, self.partition, self.key, lease_ref, timeout, deadline,
+                self._reserve, wire.Caller(streams_of_caller()),
+            )  # fmt: skip
             group = GroupBlock(opening, deadline)
             group.deferred_acks.push(deferred_acks.pop_all())
         await group.enter()
@@ -163,7 +169,7 @@ class Group:
             ConfigError: The call is outside the group's `with` block.
             SchemaError: The data does not fit the partition or has a field that is shared, or the
                 numbers of rows differ.
-            Full: The rows do not fit in twice the capacity.
+            Full: The rows fit neither in the group's `reserve` nor in twice the capacity.
             Sealed: The partition takes no more rows.
             Timeout: The time ran out, and nothing was written; or the group's deadline has passed.
             LeaseLost: `drop_group`, or the `lease_timeout` of its prompt, has ended the group.

@@ -32,6 +32,7 @@ from tqasync._controller.writes import fragments
 from tqasync._controller.writes.capacity import CapacityLimiter
 from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
+from tqasync._controller.writes.overdrafts import Overdrafts
 from tqasync._controller.writes.partitions import PartitionHandler
 from tqasync._controller.writes.postponement import Postponement
 from tqasync._limits import Limits
@@ -97,9 +98,10 @@ class StateMachine:
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
         self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
-        self._writes = WriteHandler(ledger, schedulers, limiter, sequencer)
+        self._overdrafts = overdrafts = Overdrafts(ledger, schedulers, limiter)
+        self._writes = WriteHandler(ledger, schedulers, limiter, sequencer, overdrafts)
         self._postponement = Postponement(ledger, schedulers)
-        self._groups = groups = GroupHandler(ledger, schedulers, limiter)
+        self._groups = groups = GroupHandler(ledger, schedulers, limiter, overdrafts)
         partitions = PartitionHandler(ledger, schedulers)
         self._passes = passes = PassCoordinator(ledger, sessions, schedulers, partitions, sequencer)
         feed_seeker = FeedSeeker(ledger, sessions, schedulers, passes.review_assignments)
@@ -364,6 +366,8 @@ class StateMachine:
             self._limiter.advance()
             if self._groups.parked:
                 self._groups.parked.advance()
+            if self._overdrafts.waiters:
+                self._overdrafts.advance(self._groups.parked)
             self._feeds.advance()
             self._passes.advance()
             if not dirty:

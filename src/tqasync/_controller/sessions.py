@@ -140,6 +140,9 @@ class ParkedRequest:
 
     _timer: Timer | None = None
 
+    retry: Callable[[], object]
+    """Tries the request now, before any that wait ahead of it. Its `WaitQueue` sets this."""
+
     def __init__(
         self,
         session: Session,
@@ -281,7 +284,7 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
         give_up: Action | None = None,
         cancelled: Action | None = None,
         ended: Action | None = None,
-    ) -> None:
+    ) -> ParkedRequest:
         """Park a request behind the others with its key. See `ParkedRequest` too.
 
         `give_up` is called if the request leaves in any other way than by a successful attempt,
@@ -296,6 +299,8 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
             self._like[key],
         )  # fmt: skip
         self[key][attempt] = _Waiter(parked, give_up, ended)
+        parked.retry = partial(self._try, key, attempt)
+        return parked
 
     def is_overdue(self, key: Key) -> bool:
         """Whether some request with this key has waited for long enough to warn."""
@@ -308,19 +313,24 @@ class WaitQueue(dict[Key, OrderedDict[Attempt, _Waiter]]):
 
     def serve(self, key: Key) -> None:
         """Try the requests with this key in order, until one must wait."""
-        while waiters := self.get(key):
-            attempt, (parked, _, _) = next(iter(waiters.items()))
-            try:
-                if not (reply := attempt()):
-                    return
-            except Error as error:
-                self._remove(key, attempt)
-                parked.fail(error)
-            else:
-                self._remove(key, attempt, succeeded=True)
-                parked.end()
-                if reply is not True:
-                    parked.session.send(reply)
+        while (waiters := self.get(key)) and self._try(key, next(iter(waiters))):
+            pass
+
+    def _try(self, key: Key, attempt: Attempt) -> bool:
+        """Try one request, and return whether it has left."""
+        parked = self[key][attempt].parked
+        try:
+            if not (reply := attempt()):
+                return False
+        except Error as error:
+            self._remove(key, attempt)
+            parked.fail(error)
+        else:
+            self._remove(key, attempt, succeeded=True)
+            parked.end()
+            if reply is not True:
+                parked.session.send(reply)
+        return True
 
     def fail(self, key: Key, error: Error) -> None:
         """Refuse every request with this key."""

@@ -202,6 +202,8 @@ def check_seal(ledger: Ledger, request: wire.Seal) -> None:
 def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> None:
     check_group_keys(ledger.limits, [request.key])
     if isinstance(request, wire.OpenGroup):
+        check_number("a group's reserve", request.reserve)
+    if isinstance(request, wire.OpenGroup):
         check_seconds("deadline", request.deadline)
 
 

@@ -29,6 +29,15 @@ class BatchId(WireStruct, frozen=True):
     checksum: int = 0  # of the rows that a write has for it
 
 
+class Caller(WireStruct, frozen=True):
+    """Tells which steps in hand a wait for room would hold up."""
+
+    streams: tuple[tuple[str, str], ...] = ()
+    """The partition and the task of each stream that has yielded a step to the calling code."""
+
+    session: str | None = None  # that of a writer's `Queue`, since a writer has its own
+
+
 class WriteHeader(WireStruct, frozen=True):
     """Describes a write: enough to validate it and to reserve capacity for it."""
 
@@ -57,6 +66,8 @@ class WriteHeader(WireStruct, frozen=True):
 
     origin_step: int | None = None
     """The step in which `origin` streamed the rows. The controller may have taken them back."""
+
+    caller: Caller | None = None
 
 
 class StoredBlob(WireStruct, frozen=True):
@@ -228,6 +239,8 @@ class OpenGroup(RpcRequest["GroupAdmitted"], tag="Enter", frozen=True):
     consumes: LeaseRef | None = None
     timeout: float | None = None
     deadline: float | None = None  # in seconds from its admission
+    reserve: int = 0  # bytes
+    caller: Caller | None = None
 
 
 class GroupAdmitted(Reply, tag="Admitted", frozen=True):

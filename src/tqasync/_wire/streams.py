@@ -153,6 +153,9 @@ class ConsumerParams(WireStruct, frozen=True):
     progress: bool = False
     lease_timeout: float | None = None
 
+    standalone: bool = False
+    """It has no `Queue`, like a loader's, so its loop puts through any client of its process."""
+
 
 class TaskProgress(WireStruct, frozen=True):
     """How many rows of a task a consumer has passed, and the task's total once that is known."""

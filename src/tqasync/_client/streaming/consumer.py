@@ -108,8 +108,10 @@ class Consumer:
         if self._joined is None and self.recorder:  # so that its refusal costs the others nothing
             await self._await_recorder(self.recorder)
         if self._joined is None:
-            connection, options = self._connection, self._options
-            params = replace(options.params, units=self._client.local_units)
+            client, connection, options = self._client, self._connection, self._options
+            params = replace(
+                options.params, units=client.local_units, standalone=not client.has_queue
+            )
             if self._steps_before and params.max_steps is not None:
                 params = replace(params, max_steps=params.max_steps - self._steps_before)
             loaded = self._tracker.start if self._tracker.loaded else None

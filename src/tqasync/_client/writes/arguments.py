@@ -49,6 +49,7 @@ class WriteRequest(Struct):
     before_commit: Callable[[], object] | None = None  # may raise, just before the commit is sent
     needs_none: tuple[str, ...] = ()  # as the controller has said in a `Described`
     encoded: Encoded | None = None  # for the cached schema
+    caller: wire.Caller | None = None
     shared: list[SharedFields] | None = None  # their `columns` have one row, which stands for all
     shared_values: list[wire.SharedValues] | None = None  # those of the commit that is being sent
 

@@ -236,6 +236,7 @@ class WriteClient:
             request.lineage if request.ids is None else connection.lineage,
             request.version_is_default,
             request.origin_step,
+            request.caller,
         )
         # While a write waits for room at its commit, the controller holds its cells.
         size = max(encoded.nbytes, _CELL_BYTES * request.rows * len(form.fields))

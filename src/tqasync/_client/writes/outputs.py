@@ -108,6 +108,12 @@ def forget_steps_in_hand(connection: Connection) -> None:
         outputs.restored_by = connection.session  # in place, as in `forget_puts`
 
 
+def streams_of_caller() -> tuple[tuple[str, str], ...]:
+    """The partition and the task of each stream that has yielded a step to the caller."""
+    steps = _outputs.get()
+    return tuple([outputs.stream for outputs in steps if outputs.source.is_open]) if steps else ()
+
+
 def note_put(buffer: Buffer, position: int) -> None:
     """Have the acks that the caller's put may concern wait for it."""
     put = position, monotonic()

@@ -161,6 +161,7 @@ class BottleneckFinder:
             if not paced:
                 room = f"{partition} is short of room, with a capacity of "
                 text = self._feeds.describe(name) if buffered else room + show_size(status.capacity)
+                text = self._limiter.explain_earmark(partition) or text
                 text = self._limiter.explain_bookkeeping(partition) or text
                 unacked = filter(None, map(describe_unacked, self._histories[holder].schedulers))
                 return [_blocked("full", name, "; ".join([*unacked, text]))]

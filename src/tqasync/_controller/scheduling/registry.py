@@ -36,6 +36,21 @@ class Schedulers:
         self._in_use: dict[TaskScheduler, None] = {}
         """Every scheduler that a session's end may concern, and some that none does any more."""
 
+        self._by_process: dict[str, list[tuple[TaskScheduler, Member]]] | None = None
+        """The members, and some that have left. It is built when first needed after a change."""
+
+    def members_of(self, process: str) -> list[tuple[TaskScheduler, Member]]:
+        """The members whose streams are in a process."""
+        if self._by_process is None:
+            self._by_process = {}
+            for each in self._in_use:
+                for member in each.members.values():
+                    self._by_process.setdefault(member.session.process, []).append((each, member))
+        known = self._by_process.get(process, ())
+        return [
+            (each, member) for each, member in known if each.members.get(member.stream) is member
+        ]
+
     def in_partition(self, partition: str) -> list[TaskScheduler]:
         return list(self._schedulers.get(partition, {}).values())
 
@@ -71,7 +86,7 @@ class Schedulers:
     def create(self, partition: Partition, task: Task) -> TaskScheduler:
         scheduler = TaskScheduler(self._ledger, partition, task)
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
-        self._in_use[scheduler] = None
+        self._in_use[scheduler] = self._by_process = None
         return scheduler
 
     # Requests
@@ -90,7 +105,7 @@ class Schedulers:
         mark = scheduler.membership.join(session, request)
         for rejoin in rejoins:
             rejoin()
-        self._in_use[scheduler] = None
+        self._in_use[scheduler] = self._by_process = None
         if not request.config.ranked and len(scheduler.members) > 1:
             scheduler.delivery.take_back()
         member = scheduler.members[request.stream]
@@ -382,6 +397,7 @@ class Schedulers:
     # Events
 
     def end_session(self, session: Session, lost: str | None) -> None:
+        self._by_process = None
         for scheduler in list(self._in_use):
             scheduler.membership.end_session(session, lost)
             if not (scheduler.members or _has_leases(scheduler.task)):

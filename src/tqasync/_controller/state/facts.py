@@ -118,6 +118,7 @@ class DroppedRowsForgotten(PartitionFact, tag="DroppedRowsForgotten", frozen=Tru
 class GroupOpened(PartitionFact, tag="Entered", frozen=True):
     key: wire.GroupKey
     owner: GroupOwner
+    reserve: int = 0  # bytes
 
 
 class GroupClosed(PartitionFact, tag="Exited", frozen=True):

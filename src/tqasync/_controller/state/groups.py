@@ -61,6 +61,9 @@ class GroupRecord(Struct, eq=False):
     pinned_blob: int = field(name="pinned_blob", default=0)
     """While it is open: the number of the blob with its shared values, or 0."""
 
+    reserved: int = field(name="reserved", default=0)
+    """While it is open: the bytes of its `reserve` that its puts have yet to use."""
+
     @property
     def version(self) -> int:
         """The version by which it goes stale. A running group may yet get rows of its own."""

@@ -28,7 +28,7 @@ class Ledger:
     - Derived: rebuilt after a restart, so handlers change them directly. These are whether a row is
       WAITING or READY, `Task.changes`, `Partition.rate_limits`,
       `Partition.readers` with the readers' pins on blobs,
-      `Usage.reserved`, `bookkeeping`, `being_fed`, `keeping_dropped`, and what `BlobRefCounts`
+      writes' reservations, `bookkeeping`, `being_fed`, `keeping_dropped`, and what `BlobRefCounts`
       knows of the units.
     - Work lists: filled here or by handlers, and emptied by the state machine. `blobs.garbage` is
       one too.
@@ -168,6 +168,7 @@ class Ledger:
             case facts.GroupOpened():
                 group = partition.groups.create(fact.key, None)
                 group.owner, group.admitted = fact.owner, partition.version
+                partition.reserve_for(group, fact.reserve)
             case facts.GroupClosed():
                 group = partition.groups.running.pop(fact.group)
                 group.owner = None

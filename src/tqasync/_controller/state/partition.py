@@ -311,6 +311,8 @@ class Partition:
         if fact.shared:
             for values in fact.shared:
                 self._share(fact, values)
+        if type(fact.grouping) is int and (group := self.groups.running[fact.grouping]).reserved:
+            self.reserve_for(group, max(group.reserved - _bytes_written(fact), 0))
         if fact.ids is None:
             self._append(first_id, fact)
             return fact.rows
@@ -412,6 +414,12 @@ class Partition:
     def release_group(self, group: GroupRecord) -> None:
         """Give up what a group holds for as long as it is open."""
         self._pin_for(group, 0)
+        self.reserve_for(group, 0)
+
+    def reserve_for(self, group: GroupRecord, nbytes: int) -> None:
+        """Set the room that an open group has reserved."""
+        self.usage.reserve(nbytes - group.reserved)
+        group.reserved = nbytes
 
     def _pin_for(self, group: GroupRecord, blob: int) -> None:
         """Have an open group keep this blob, or none, in place of the one that it kept."""
@@ -597,6 +605,11 @@ class Partition:
 def _archived_column(task: str) -> str:
     """The name of the column that marks the rows which a task's archived epochs have settled."""
     return f"settled by {task}"
+
+
+def _bytes_written(fact: facts.RowsWritten) -> int:
+    values = sum(each.nbytes for each in (*fact.blobs, *(fact.shared or ())))
+    return values + wire.metadata_bytes([*(fact.keys or ()), *(fact.tags or ())])
 
 
 def _select_rows(fact: facts.RowsWritten, rows: list[int]) -> facts.RowsWritten:

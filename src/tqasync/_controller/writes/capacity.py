@@ -5,21 +5,26 @@
     an update            never waits, and nor does a put into an entered group
 
 The last two finish work that is under way, and may go up to twice the capacity. A wait that
-nothing could end is refused as `Full`. A write must pass `bookkeeping.py` as well.
+nothing could end is refused as `Full`, and `overdrafts.py` ends one that only the caller's own next
+step could. A write must pass `bookkeeping.py` as well.
+
+A group that waits to reserve room *earmarks* it. Later puts and groups leave that room alone while
+their own partitions have work to go on with, so that small ones cannot keep a large one out.
 """
 
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import TypeAlias
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
-from tqasync._controller.sessions import Attempt, Session, WaitQueue
+from tqasync._controller.sessions import Action, Attempt, ParkedRequest, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.bookkeeping import write_bytes
@@ -33,6 +38,18 @@ from tqasync.errors import Error, Full, NotFound
 ReserveOrWrite: TypeAlias = wire.Reserve | wire.Write
 WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
 """Puts queue behind those that go to the same partition and consume from the same task."""
+
+
+@dataclass(eq=False, slots=True)
+class RoomRequest:
+    """A put, or a group that is to be entered, which may have to wait for room."""
+
+    session: Session
+    partition: Partition
+    header: wire.WriteHeader
+    prompt: wire.LeaseRef | None = None  # that the group consumes
+    is_reserve: bool = False
+    may_overdraw: bool = False
 
 
 class CapacityLimiter:
@@ -57,6 +74,9 @@ class CapacityLimiter:
 
         self.short_of_bookkeeping: dict[str, int] = {}
         """The partitions whose next put has room but for its bookkeeping, with that estimate."""
+
+        self.earmarks: dict[RoomRequest, None] = {}
+        """The groups that would enter if there were room for their `reserve`, the oldest first."""
 
         self.changed: set[str] = set()
         """Partitions for which puts have begun or ceased to wait. The monitor empties this."""
@@ -144,12 +164,45 @@ class CapacityLimiter:
                     )
         return "raise `capacity`, lower `batch_size`, or set `max_wait`"
 
-    def fits(self, partition: Partition, nbytes: int) -> bool:
-        return self._short_of(partition, nbytes) is None
+    def fits(self, partition: Partition, nbytes: int, times: int = 1) -> bool:
+        return self._short_of(partition, nbytes, times) is None
+
+    def shortfall(self, partition: Partition, nbytes: int) -> int:
+        """By how much these bytes exceed the queue's capacity; 0 if they exceed the partition's."""
+        return nbytes - self._room if self._short_of(partition, nbytes) is self._ledger.usage else 0
+
+    @property
+    def _room(self) -> int:
+        """The bytes that the queue has free. They are negative while it is over its capacity."""
+        return self.capacity - self._ledger.usage.held - self._ledger.usage.reserved
+
+    def is_earmarked(
+        self, partition: Partition, header: wire.WriteHeader, group: RoomRequest | None = None
+    ) -> bool:
+        """Whether a put, or else this `group`, must leave its room to an earlier earmark."""
+        if group is None and (header.consumes or self._parked.is_overdue(_wait_key(header))):
+            return False
+        own_loops = header.caller.streams if header.caller else ()
+        is_at_work = any(
+            each and each.members and not each.is_starved and each.task.key[:2] not in own_loops
+            for each in self.unfinished_tasks(partition)
+        )
+        if not (is_at_work or (group and partition.groups.running)):
+            return False
+        for earlier in takewhile(lambda each: each is not group, self.earmarks):
+            owner, wanted = earlier.partition, earlier.header.nbytes
+            if owner is partition:
+                is_needed = not self.fits(owner, wanted + header.nbytes)
+            else:  # which cannot help with that partition's own capacity
+                is_in_reach = self._short_of(owner, wanted) is not owner.usage
+                is_needed = is_in_reach and wanted + header.nbytes > self._room
+            if is_needed:
+                return True
+        return False
 
     def is_starved(self, partition: Partition) -> bool:
         """Whether every task that could free rows of this partition needs more rows first."""
-        return all(each and each.is_starved for each in self._unfinished_tasks(partition))
+        return all(each and each.is_starved for each in self.unfinished_tasks(partition))
 
     def trim_dropped(self) -> None:
         """Forget the dropped rows whose room writes have taken."""
@@ -157,11 +210,17 @@ class CapacityLimiter:
 
     # Waiting
 
+    @property
+    def wait_keys(self) -> Iterable[WaitKey]:
+        return self._parked.keys()
+
     def must_queue(self, header: wire.WriteHeader) -> bool:
         """Whether earlier puts are waiting, which this one may not overtake."""
         return bool(self._parked) and _wait_key(header) in self._parked
 
-    def park(self, session: Session, request: ReserveOrWrite, attempt: Attempt) -> None:
+    def park(
+        self, session: Session, request: ReserveOrWrite, attempt: Attempt, ended: Action
+    ) -> ParkedRequest:
         """Park a write behind the earlier ones with its `WaitKey`, until `attempt` answers it.
 
         Nothing but room can help a plain put, so it is not tried while the queue is full.
@@ -177,7 +236,7 @@ class CapacityLimiter:
                 return True
             self._note_cause(partition, header)
             if is_plain and self._short_of(partition, nbytes) is ledger.usage:
-                del self._awake[key]
+                self._awake.pop(key, None)
                 self._asleep[key] = nbytes
                 self._least_need = min(self._least_need, nbytes)
             return False
@@ -189,12 +248,13 @@ class CapacityLimiter:
             self._awake[key] = None
             self.changed.add(partition.name)
         give_up = partial(ledger.discard_write, request)
-        resume = self._schedulers.pause_lease(header.consumes) if header.consumes else None
+        if header.consumes:  # and so is not watched for an overdraft
+            ended = self._schedulers.pause_lease(header.consumes)
         why = partial(session.with_hidden_cause, partition.name, why)
-        self._parked.park(
-            key, session, request, attempt_or_sleep, why, give_up=give_up, ended=resume
-        )
         self.waiting[partition.name] += 1
+        return self._parked.park(
+            key, session, request, attempt_or_sleep, why, give_up=give_up, ended=ended
+        )
 
     def fail_waiting(self, error: Error) -> None:
         """Refuse every parked write."""
@@ -229,7 +289,7 @@ class CapacityLimiter:
         if not self._parked:
             return
         usage = self._ledger.usage
-        while key := self._first_to_fit(self.capacity - usage.held - usage.reserved):
+        while key := self._first_to_fit(self._room):
             self._wake(key)
             self._parked.serve(key)
         if self._asleep and self._is_deadlocked(usage):
@@ -293,7 +353,7 @@ class CapacityLimiter:
             return [partition]
         return [other for other in self._ledger.partitions.values() if other.usage.held]
 
-    def _unfinished_tasks(self, partition: Partition) -> Iterator[TaskScheduler | None]:
+    def unfinished_tasks(self, partition: Partition) -> Iterator[TaskScheduler | None]:
         """The declared tasks that have rows left to settle."""
         for _, scheduler in self._schedulers.declared(partition):
             if partition.table.rows > (scheduler.task.count(SETTLED) if scheduler else 0):
@@ -320,17 +380,17 @@ class CapacityLimiter:
             if holder.readers or holder.groups.running or not self.is_starved(holder):
                 self._holder = holder.name
                 return False
-            owed = owed or any(self._unfinished_tasks(holder))
+            owed = owed or any(self.unfinished_tasks(holder))
         return owed
 
     def _make_room(self, partition: Partition, nbytes: int) -> bool:
         holders = self._holders(partition, nbytes)
-        schedulers = list(chain.from_iterable(map(self._unfinished_tasks, holders)))
+        schedulers = list(chain.from_iterable(map(self.unfinished_tasks, holders)))
         return any(scheduler and scheduler.make_room() for scheduler in schedulers)
 
     def _drains(self, partition: Partition, blocked: set[wire.TaskKey]) -> bool:
         """Whether a task of this partition can take a step, given that those `blocked` cannot."""
-        for scheduler in self._unfinished_tasks(partition):
+        for scheduler in self.unfinished_tasks(partition):
             if scheduler is None:
                 return True
             key = scheduler.task.key
@@ -347,7 +407,18 @@ class CapacityLimiter:
             return partition.rate_limits[task]
         if self._waits_for_bookkeeping(partition, header):
             return self._bookkeeping.explain_wait(partition, write_bytes(header))
+        if self.earmarks and self.fits(partition, header.nbytes):
+            first = next(iter(self.earmarks))
+            reason = self.explain(first.partition, first.header.nbytes)
+            return f"the room is kept for an earlier group's `reserve`, which has {reason}"
         return self.explain(partition, header.nbytes)
+
+    def explain_earmark(self, partition: Partition) -> str:
+        """Say why a group of a partition waits to reserve room. Empty if none does."""
+        for each in self.earmarks:
+            if each.partition is partition:
+                return f"a group's `reserve` has {self.explain(partition, each.header.nbytes)}"
+        return ""
 
     def explain_bookkeeping(self, partition: Partition) -> str:
         """Say why a partition's puts wait for bookkeeping. Empty if they do not."""
@@ -363,8 +434,17 @@ class CapacityLimiter:
             f"no room for {show_size(nbytes)} in {partition}: {'it' if own else 'the queue'} holds "
             f"{show_size(usage.held + usage.reserved)} of a capacity of {show_size(capacity)}"
         ]
-        if usage.reserved:
-            reasons.append(f"{show_size(usage.reserved)} of that is for puts that are under way")
+        owners = [partition] if own else self._ledger.partitions.values()
+        running = (
+            group
+            for each in owners
+            if each.usage.reserved
+            for group in each.groups.running.values()
+        )
+        if for_groups := sum(group.reserved for group in running):
+            reasons.append(f"{show_size(for_groups)} of that is the `reserve` of running groups")
+        if for_puts := usage.reserved - for_groups:
+            reasons.append(f"{show_size(for_puts)} of that is for puts that are under way")
         holders = sorted(self._holders(partition, nbytes), key=lambda holder: -holder.usage.held)
         for holder in holders[:4]:
             if reason := explain.describe_kept_rows(holder):

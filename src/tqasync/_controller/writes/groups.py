@@ -1,6 +1,6 @@
 """Admits, closes and ends groups of rollouts, and sets and awaits the policy's version."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,11 +12,11 @@ from tqasync._controller.sessions import Attempt, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner, GroupRecord
 from tqasync._controller.timers import Timer
-from tqasync._controller.writes.capacity import CapacityLimiter
+from tqasync._controller.writes.capacity import CapacityLimiter, RoomRequest
+from tqasync._controller.writes.overdrafts import GroupWaitKey, Overdrafts
 from tqasync._formatting import bounded, show_error
-from tqasync.errors import ConfigError, Error, LeaseLost, NotFound, Sealed, Timeout
-
-WaitKey = tuple[Partition, str, Hashable]
+from tqasync._sizes import show_size
+from tqasync.errors import ConfigError, Error, Full, LeaseLost, NotFound, Sealed, Timeout
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +45,8 @@ class GroupHandler:
     _ledger: Ledger
     _schedulers: Schedulers
     _limiter: CapacityLimiter
-    parked: WaitQueue[WaitKey] = field(default_factory=WaitQueue)
+    _overdrafts: Overdrafts
+    parked: WaitQueue[GroupWaitKey] = field(default_factory=WaitQueue)
     _watchers: WaitQueue[str] = field(default_factory=WaitQueue)  # by partition
     _open: dict[GroupRecord, _OpenGroup] = field(default_factory=dict)
 
@@ -54,17 +55,26 @@ class GroupHandler:
     def open(self, session: Session, request: wire.OpenGroup) -> None:
         """Open a group, once there is an admission slot and room for it."""
         partition, lease_ref = self._ledger.ensure(request.partition), request.consumes
-        header = wire.WriteHeader(partition.name, 1, 1, 0, {}, consumes=lease_ref)
+        # With a reserve, consuming a prompt is no reason to enter without the room.
+        nbytes, consumes = (request.reserve, None) if request.reserve else (1, lease_ref)
+        header = wire.WriteHeader(
+            partition.name, 1, nbytes, 0, {}, consumes=consumes, caller=request.caller
+        )
+        room = RoomRequest(session, partition, header, lease_ref, bool(request.reserve))
+        earmarks = self._limiter.earmarks
         key = (partition, "enter", lease_ref.task if lease_ref else None)
 
         def attempt() -> wire.Reply | None:
             self._check_open(partition)
             if lease_ref:
                 self._schedulers.check(lease_ref)
+            self._check_reserve(partition, request.reserve)
             if not partition.admits_groups:
+                earmarks.pop(room, None)
                 return None
-            overdue = self.parked.is_overdue(key)
-            if not self._limiter.has_room(partition, header, adds_rows=True, overdue=overdue):
+            if not self._has_room(room, overdue=self.parked.is_overdue(key)):
+                if request.reserve:
+                    earmarks[room] = None
                 return None
             return self._admit(session, partition, request)
 
@@ -76,36 +86,59 @@ class GroupHandler:
         if lease_ref:
             self._schedulers.check(lease_ref)
         self._schedulers.prompts.check(partition, lease_ref)
+        self._check_reserve(partition, request.reserve)
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
-            self._park(key, session, request, attempt, why)
+            self._park(key, room, request, attempt, why)
+
+    def _check_reserve(self, partition: Partition, reserve: int) -> None:
+        if reserve > (capacity := self._limiter.capacity_of(partition)):
+            raise Full(
+                f"a group's reserve of {show_size(reserve)} can never fit in {partition}, whose "
+                f"capacity is {show_size(capacity)}: lower `reserve`, or raise `capacity`"
+            )
+
+    def _has_room(self, room: RoomRequest, *, overdue: bool) -> bool:
+        limiter, partition, may_wait = self._limiter, room.partition, not room.may_overdraw
+        if not limiter.has_room(partition, room.header, adds_rows=may_wait, overdue=overdue):
+            return False
+        return not (
+            may_wait and limiter.earmarks and limiter.is_earmarked(partition, room.header, room)
+        )
 
     def _park(
         self,
-        key: WaitKey,
-        session: Session,
+        key: GroupWaitKey,
+        room: RoomRequest,
         request: wire.OpenGroup,
         attempt: Attempt,
         why: Callable[[], str],
     ) -> None:
         """Have a group wait. For its prompt that is no failed delivery, and takes no lease time."""
+        session, resume, release = room.session, None, None
         explain_wait = partial(session.with_hidden_cause, request.partition, why)
-        if (prompt := request.consumes) is None:
-            self.parked.park(key, session, request, attempt, explain_wait)
-            return
-        self._schedulers.note_waiting(prompt, True)
-        resume = self._schedulers.pause_lease(prompt)
-        release = partial(self._schedulers.release, prompt)
-        self.parked.park(
-            key, session, request, attempt, explain_wait, cancelled=release, ended=resume
+        if prompt := request.consumes:
+            self._schedulers.note_waiting(prompt, True)
+            resume = self._schedulers.pause_lease(prompt)
+            release = partial(self._schedulers.release, prompt)
+
+        def ended() -> None:
+            self._limiter.earmarks.pop(room, None)
+            self._overdrafts.forget(room)
+            if resume:
+                resume()
+
+        parked = self.parked.park(
+            key, session, request, attempt, explain_wait, cancelled=release, ended=ended
         )
+        self._overdrafts.watch(room, parked)
 
     def _admit(
         self, session: Session, partition: Partition, request: wire.OpenGroup
     ) -> wire.GroupAdmitted:
         owner = GroupOwner(session.id, request.id, request.consumes, request.deadline)
-        self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner))
+        self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner, request.reserve))
         record = next(reversed(partition.groups.running.values()))
         self.hold(session, partition, record, owner)
         self._start_timer(self._open[record])

@@ -1,10 +1,11 @@
 """Handles `put` and `update`: checks a write, finds room for it, and commits it as one fact."""
 
 from collections import ChainMap, Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import Feeds
@@ -12,10 +13,12 @@ from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, facts
 from tqasync._controller.state.bookkeeping import write_bytes
+from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.partition import Partition, merge_tags
 from tqasync._controller.state.table import Mask
 from tqasync._controller.validation import check_header, oversized_tags
-from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite
+from tqasync._controller.writes.capacity import CapacityLimiter, ReserveOrWrite, RoomRequest
+from tqasync._controller.writes.overdrafts import Overdrafts
 from tqasync._schema import Inference, Schema, show_field
 from tqasync.errors import ConfigError, NotFound, SchemaError, Sealed
 from tqasync.protocols import Ids
@@ -28,14 +31,21 @@ class _Reservation:
     partition: Partition
     nbytes: int
     bookkeeping: int
+    covered: int  # the bytes that the `reserve` of the write's group holds already
+    group: GroupRecord | None
+    claims: Counter[GroupRecord]
 
     def take(self) -> None:
-        self.partition.usage.reserve(self.nbytes)
-        self.partition.bookkeeping.reserve(self.bookkeeping)
+        self._count(1)
 
     def __call__(self) -> None:
-        self.partition.usage.reserve(-self.nbytes)
-        self.partition.bookkeeping.reserve(-self.bookkeeping)
+        self._count(-1)
+
+    def _count(self, sign: int) -> None:
+        self.partition.usage.reserve(sign * (self.nbytes - self.covered))
+        self.partition.bookkeeping.reserve(sign * self.bookkeeping)
+        if self.group and (claimed := self.claims.pop(self.group, 0) + sign * self.covered):
+            self.claims[self.group] = claimed
 
 
 @dataclass
@@ -46,6 +56,9 @@ class WriteHandler:
     _schedulers: Schedulers
     _limiter: CapacityLimiter
     _feeds: Feeds
+    _overdrafts: Overdrafts
+    _claims: Counter[GroupRecord] = field(default_factory=Counter)
+    """How much of each open group's `reserve` is taken by its puts that are being stored."""
 
     def request(self, session: Session, request: ReserveOrWrite) -> None:
         """Answer a reservation or a write, or park it until it may proceed.
@@ -77,8 +90,10 @@ class WriteHandler:
         partition = partition or ledger.ensure(header.partition)
         overtaking = not reserved and self._limiter.must_queue(header)
         if not self._attempt(session, request, partition, reserved, overtaking):
-            attempt = partial(self._attempt, session, request, partition)
-            self._limiter.park(session, request, attempt)
+            waiting = RoomRequest(session, partition, header)
+            attempt = partial(self._attempt, session, request, partition, waiting=waiting)
+            forget = partial(self._overdrafts.forget, waiting)
+            self._overdrafts.watch(waiting, self._limiter.park(session, request, attempt, forget))
 
     def describe(self, session: Session, request: wire.Describe) -> wire.Described:
         if (partition := self._ledger.partitions.get(request.partition)) is None:
@@ -95,6 +110,7 @@ class WriteHandler:
         partition: Partition,
         reserved: bool = False,
         overtaking: bool = False,
+        waiting: RoomRequest | None = None,
     ) -> bool:
         """Answer the request and return True, or return False if it must wait for room."""
         header, batch_id, schema = request.header, request.header.batch_id, partition.schema
@@ -124,13 +140,20 @@ class WriteHandler:
             return self._skip(session, request, reply)
         if batch_id:
             self._feeds.check_fields(partition, batch_id, header.fields)
+        needed, group = header, None
         if header.grouping is not None:
             self._schedulers.prompts.check_put(partition, header)
             _check_groups(partition, header, ids)
+            if isinstance(header.grouping, int):
+                group = partition.groups.running[header.grouping]
+                if group.reserved and (unclaimed := group.reserved - self._claims[group]) > 0:
+                    needed = replace(header, nbytes=max(header.nbytes - unclaimed, 0))
         if not reserved and (header.nbytes or header.rows):
             urgent = batch_id and self._feeds.is_urgent(partition, batch_id, header.nbytes)
-            may_wait = adds_rows and type(header.grouping) is not int and not urgent
-            has_room = self._limiter.has_room(partition, header, adds_rows=may_wait)
+            may_wait = adds_rows and not (group or urgent or (waiting and waiting.may_overdraw))
+            has_room = self._limiter.has_room(partition, needed, adds_rows=may_wait)
+            if self._limiter.earmarks and may_wait and has_room and header.nbytes:
+                has_room = not self._limiter.is_earmarked(partition, header)
             if not has_room or (overtaking and may_wait and header.nbytes):
                 return False
 
@@ -140,7 +163,10 @@ class WriteHandler:
                 _report_widening(session, partition, schema)
             session.send(written)
         else:
-            room = _Reservation(partition, header.nbytes, write_bytes(header))
+            nbytes, covered = header.nbytes, header.nbytes - needed.nbytes
+            room = _Reservation(
+                partition, nbytes, write_bytes(header), covered, group, self._claims
+            )
             room.take()
             session.holds[request.id] = room
             capacity = self._limiter.capacity_of(partition)

@@ -1,6 +1,6 @@
 """Lays rows out as a table, for a record or a dump: their fields, and then their metadata."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -79,17 +79,13 @@ def unused_name(name: str, taken: Collection[str]) -> str:
 def open_writer(sink: Any, schema: pa.Schema) -> pq.ParquetWriter:
     """Open a Parquet writer that spends little CPU, since it runs beside a trainer.
 
-    Numbers hardly compress, and are left plain. A dictionary stores a shared value once.
+    So nothing is compressed. But a dictionary stores a value that rows share once.
     """
-
-    def named(kinds: Iterable[pa.DataType]) -> list[str]:
-        return [column.name for column in schema if column.type in kinds]
-
     return pq.ParquetWriter(
         sink,
         schema,
-        compression=dict.fromkeys(named([TEXT]), "snappy") or "none",
-        use_dictionary=named([TEXT, BINARY]),
+        compression="none",
+        use_dictionary=[column.name for column in schema if column.type in (TEXT, BINARY)],
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
         write_statistics=False,
     )

@@ -12,6 +12,7 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import for_each
 from tqasync._async.threads import ThreadPool
 from tqasync._client.fetch.buffers import BufferPool
+from tqasync._client.fetch.repeats import get_once
 from tqasync._client.fetch.rows import FetchedRows
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._client.fetch.strings import decode_in_place, fill_strings_first
@@ -22,7 +23,7 @@ from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.tensors import allocate, torch_dtype, without_inference_mode
 from tqasync._formatting import show_rows
 from tqasync.errors import DataLost, Error, Full
-from tqasync.protocols import VIEW_THRESHOLD, Read, Span
+from tqasync.protocols import VIEW_THRESHOLD, Read
 
 _Plan: TypeAlias = list[tuple[range, list[ColumnRead]]]
 """The rows and the column reads of each batch."""
@@ -226,21 +227,9 @@ class BatchReader:
                 column.memory = self._buffers.take(column.nbytes)
 
     async def _fill(self, rows: _Rows, reads: list[Read]) -> None:
-        """Carry out the reads. Bytes that several want, as of a shared value, are fetched once."""
-        if self._storage.maps(rows.layout.blobs.values()):
-            await self._fetch(rows, reads)
-            return
-        distinct, copies = _without_repeats(reads)
-        await self._fetch(rows, distinct)
-        if sum(len(target) for _, target in copies) < _INLINE_BYTES:
-            _copy(copies)
-        else:
-            await self._threads.run(_copy, copies)
-
-    async def _fetch(self, rows: _Rows, reads: list[Read]) -> None:
         """Carry out the reads. If blobs are lost, raise a `DataLost` that names their rows."""
         try:
-            await self._storage.get(reads)
+            await get_once(self._storage, self._threads, reads)
         except DataLost as error:
             by_blob: dict[str, list[Read]] = {}
             for read in reads:
@@ -316,22 +305,6 @@ def _rows_where(plan: _Plan, find: Callable[[ColumnRead], list[int]]) -> list[in
 def _verify(rows: _Rows, plan: _Plan) -> None:
     if damaged := _rows_where(plan, ColumnRead.damaged_rows):
         raise rows.lost(damaged, "the bytes fail their checksum")
-
-
-def _without_repeats(reads: list[Read]) -> tuple[list[Read], list[tuple[memoryview, memoryview]]]:
-    """The first read of each span, and the source and target of a copy for each further one."""
-    firsts: dict[Span, Read] = {}
-    copies = []
-    for read in reads:
-        first = firsts.setdefault((read.blob, read.offset, len(read.into)), read)
-        if first is not read:
-            copies.append((first.into, read.into))
-    return list(firsts.values()), copies
-
-
-def _copy(copies: list[tuple[memoryview, memoryview]]) -> None:
-    for source, target in copies:
-        np.copyto(np.asarray(target), np.asarray(source))  # which releases the GIL
 
 
 def _is_worth_a_view(column_reads: list[ColumnRead]) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 
 from tqasync._async.tasks import for_each
 from tqasync._async.threads import ThreadPool
+from tqasync._client.fetch.repeats import get_once
 from tqasync._client.fetch.storage import StorageClient
 from tqasync._codec.decode import ColumnRead
 from tqasync._codec.objects import are_strings, strings_of
@@ -42,7 +43,7 @@ async def fill_strings_first(
     others = [column for column in column_reads if not _is_worth_a_try(column)] if first else []
     if sum(column.nbytes for column in others) >= _MIN_BYTES:
         try:
-            await storage.get([read for column in first for read in column.reads()])
+            await get_once(storage, threads, [read for column in first for read in column.reads()])
         except DataLost:
             pass  # `fill` names the lost rows of all columns
         else:

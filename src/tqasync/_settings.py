@@ -45,6 +45,17 @@ def as_url(location: Any) -> Any:
     return location if "://" in path else f"file://{os.path.abspath(os.path.expanduser(path))}"
 
 
+def checked_url(location: object, what: str) -> str:
+    """`as_url` for an argument, which an error calls `what`."""
+    try:
+        url = as_url(location)
+    except ValueError as error:
+        raise ConfigError(f"{what}: {error}") from None
+    if not location or not isinstance(url, str):
+        raise ConfigError(f"{what} must be a path or a URL, not {location!r:.60}")
+    return url
+
+
 def _as_folder(location: Any) -> Any:
     url = as_url(location) if location != "" else None
     if not isinstance(url, str) or not url.startswith("file://"):

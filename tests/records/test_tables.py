@@ -90,6 +90,14 @@ async def test_an_image_that_rows_share_is_written_once(tq, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.1 * 1200 * 1000
 
 
+async def test_a_tensor_as_large_as_an_image_is_a_column_of_its_bytes(tq, tmp_path):
+    pixels = torch.randint(256, (2, 3, 160, 160), dtype=torch.uint8)
+    await tq.put("p", {"x": pixels})
+    await recorded(tq, tmp_path, max_steps=1)
+    assert pq.read_table(tmp_path)["x"].to_pylist() == [row.numpy().tobytes() for row in pixels]
+    assert next(tqasync.replay(tmp_path))[0]["x"].equal(pixels)
+
+
 @pytest.fixture
 def dump(tq, tmp_path, monkeypatch, capsys):
     """Runs `tqasync dump`. Returns what it printed or failed with, and the file's table if any."""

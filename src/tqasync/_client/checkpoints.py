@@ -23,7 +23,7 @@ from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, 
 from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
-from tqasync._settings import Settings, StrPath, as_url
+from tqasync._settings import Settings, StrPath, checked_url
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import library_options
 from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
@@ -222,12 +222,7 @@ class CheckpointClient:
 
     def _folder(self, location: StrPath, options: _Options, timeout: float | None) -> _Folder:
         self.connection.check()
-        try:
-            url = as_url(location)
-        except ValueError as error:
-            raise ConfigError(f"the place of a checkpoint: {error}") from None
-        if not location or not isinstance(url, str):
-            raise ConfigError(f"a checkpoint's place is a folder or a URL, not {location!r:.60}")
+        url = checked_url(location, "the place of a checkpoint")
         if options is None:
             options = self.default_options(scheme_of(url))
         return _Folder(url, options, self.watchdog, checks.seconds("timeout", timeout))

@@ -19,6 +19,7 @@ from tqasync._schema import OBJECTS, Field
 
 TEXT, BINARY = pa.large_string(), pa.large_binary()
 
+_LARGE_GRID_NUMBERS = 1 << 16
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
@@ -40,7 +41,7 @@ def to_arrow(
     field = column.field
     if field.kind == "object":
         return _objects_to_arrow(column, objects_as)
-    if (dtype := _number_type(field)) is None:
+    if (dtype := _number_type(field)) is None or _is_large_grid(field):
         return Arrays(_of_buffers(BINARY, column))
     if field.dtype == "bfloat16":  # which is the upper half of a float32
         numbers = (column.array.view(np.uint16).astype(np.uint32) << 16).view(dtype)
@@ -63,7 +64,7 @@ def from_arrow(field: Field, sizes: list[int], arrays: Arrays) -> StoredColumn:
     array = arrays.plain
     if field.kind == "object":
         return _objects_from_arrow(arrays)
-    if (dtype := _number_type(field)) is None:
+    if (dtype := _number_type(field)) is None or array.type == BINARY:
         return StoredColumn.of(field, sizes, array.to_pylist())
     if not sum(sizes) * item_bytes(field):
         return StoredColumn(field, sizes, flat_tensor(memoryview(b""), torch.uint8))
@@ -85,6 +86,11 @@ def _number_type(field: Field) -> np.dtype[Any] | None:
     """The type of a tensor field's numbers in Parquet. None if it has none, as for float8."""
     name = "float32" if field.dtype == "bfloat16" else _COMPLEX_PARTS.get(field.dtype, field.dtype)
     return np.dtype(name) if name in np.sctypeDict else None
+
+
+def _is_large_grid(field: Field) -> bool:
+    """Whether rows are like images, which as lists take many times the CPU and the memory."""
+    return len(field.shape) > 1 and abs(prod(field.shape)) >= _LARGE_GRID_NUMBERS
 
 
 def _shape_of(field: Field) -> tuple[int, ...]:

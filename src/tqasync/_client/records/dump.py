@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from tqasync import _wire as wire
 from tqasync._client.context import ClientContext
 from tqasync._client.records.arrays import BINARY, TEXT, Arrays, to_arrow
-from tqasync._client.records.folder import Folder, checked_url
+from tqasync._client.records.folder import Folder
 from tqasync._client.records.tables import build_table, open_writer, row_columns
 from tqasync._codec.column_encoder import item_bytes
 from tqasync._codec.stored_columns import StoredColumn
 from tqasync._plugins import scheme_of
+from tqasync._settings import checked_url
 from tqasync.errors import NotFound
 from tqasync.meta import BatchMeta
 

@@ -18,10 +18,9 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from tqasync._formats.common import check_format, is_local
-from tqasync._settings import as_url
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import library_options
-from tqasync.errors import ConfigError, DataLost, Error, Full
+from tqasync.errors import DataLost, Error, Full
 from tqasync.protocols import Site
 
 FORMAT: Final = 1
@@ -105,17 +104,6 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 class _Versioned(Struct):
     format: int
-
-
-def checked_url(location: object, what: str) -> str:
-    """Check the place of a record or a dump, and make a local path absolute."""
-    try:
-        url = as_url(location)
-    except ValueError as error:
-        raise ConfigError(f"{what}: {error}") from None
-    if not location or not isinstance(url, str):
-        raise ConfigError(f"{what} must be a path or a URL, not {location!r:.60}")
-    return url
 
 
 class Folder:

@@ -63,7 +63,7 @@ class PartIndex(Struct, frozen=True):
     steps: list[StepIndex] = field(name="steps")
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """A step that is to be written."""
 
     share: BatchMeta
@@ -73,7 +73,7 @@ class Step(NamedTuple):
 
 
 def write_steps(
-    folder: Folder, stream: StreamId, number: int, steps: Sequence[Step], pad: bytes
+    folder: Folder, stream: StreamId, number: int, steps: Sequence[RecordedStep], pad: bytes
 ) -> Part:
     """Write steps whose fields have the same types as a stream's part of this number."""
     names = steps[0].columns
@@ -91,7 +91,7 @@ def write_steps(
     return part
 
 
-def _metadata(stream: StreamId, steps: Sequence[Step]) -> dict[str, pa.Array]:
+def _metadata(stream: StreamId, steps: Sequence[RecordedStep]) -> dict[str, pa.Array]:
     shares = [step.share for step in steps]
 
     def per_step(values: list[Any], kind: pa.DataType) -> pa.Array:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from tensordict import TensorDict
 
 from tqasync import _checks as checks
-from tqasync._client.records.folder import Folder, Manifest, Part, StreamId, checked_url
+from tqasync._client.records.folder import Folder, Manifest, Part, StreamId
 from tqasync._codec.objects import ObjectCodec
 from tqasync._codec.stored_columns import BatchDecoder
 from tqasync._codec.tags import decode_tags
 from tqasync._formatting import abbreviate
 from tqasync._plugins import scheme_of
-from tqasync._settings import Settings, StrPath
+from tqasync._settings import Settings, StrPath, checked_url
 from tqasync._wire import TaskKey
 from tqasync.errors import ConfigError, DataLost, NotFound
 from tqasync.meta import BatchMeta

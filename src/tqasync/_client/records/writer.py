@@ -7,7 +7,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from tqasync._client.records.folder import Folder, Manifest, Origin, StreamId
-from tqasync._client.records.parts import Step, write_steps
+from tqasync._client.records.parts import RecordedStep, write_steps
 from tqasync._client.records.schemas import unify_schemas
 from tqasync.errors import ConfigError
 
@@ -40,7 +40,7 @@ class RecordWriter:
         folder.write_manifest(stream, self._manifest)
         pa.array([0])  # the first array imports pandas, which would hold up a training step
 
-    def write(self, steps: Sequence[Step]) -> None:
+    def write(self, steps: Sequence[RecordedStep]) -> None:
         """Write the next part, of steps whose fields have the same types."""
         part = write_steps(self._folder, self._stream, self._parts, steps, self._pad)
         self._parts += 1

@@ -27,12 +27,11 @@ import torch
 from tqasync import _checks as checks
 from tqasync import _wire as wire
 from tqasync._client.fetch.device import DeviceMover
-from tqasync._client.records.folder import checked_url
 from tqasync._codec.nesting import NestingError, check_nesting
 from tqasync._codec.numbers import NUMBER
 from tqasync._codec.tags import to_builtin
 from tqasync._schema import FieldKey, field_name, is_within, parents_of, show_field
-from tqasync._settings import ConnectSettings, StrPath
+from tqasync._settings import ConnectSettings, StrPath, checked_url
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
 

@@ -27,7 +27,7 @@ from tqasync.errors import DataLost, Error
 from tqasync.meta import BatchMeta
 
 if TYPE_CHECKING:
-    from tqasync._client.records.parts import Step
+    from tqasync._client.records.parts import RecordedStep
 
 logger = logging.getLogger("tqasync.client.reading.consumer")
 
@@ -244,13 +244,13 @@ class Recorder:
                 steps.append(step)
         return steps
 
-    def _complete(self, step: _BegunStep) -> "Step":
+    def _complete(self, step: _BegunStep) -> "RecordedStep":
         """Do the part of a step's preparation that need not hold up the trainer."""
-        from tqasync._client.records.parts import Step, StepIndex
+        from tqasync._client.records.parts import RecordedStep, StepIndex
 
         offer, (partition, _, epoch) = step.offer, self._options.key
         metadata, rows, repeats = offer.row_metadata, offer.layout.rows, set(offer.padding)
         padding = tuple([offer.start + row in repeats for row in range(rows)])
         share = self._client.build_meta(partition, metadata, (), padding=padding, step=step.number)
         index = StepIndex(metadata.tags or [None] * rows, batch_rows(offer), Raw(step.metas))
-        return Step(share, step.columns, index, epoch)
+        return RecordedStep(share, step.columns, index, epoch)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from tests.chaos.run import run
 from tests.chaos.scenarios import SCENARIOS
-from tqasync import LeaseLost
+from tqasync import LeaseLost, Timeout
 from tqasync import _wire as wire
 from tqasync._controller import lookups
 from tqasync._controller.driver import ControllerDriver
@@ -21,11 +21,13 @@ from tqasync._controller.feeds.lifecycle import FeedSeeker
 from tqasync._controller.gc import BlobCollectors
 from tqasync._controller.machine import StateMachine
 from tqasync._controller.persistence.checkpoints import CheckpointHandler
+from tqasync._controller.scheduling.prompts import PromptHandler
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Partition
 from tqasync._controller.state.feeds import FeedRecord
 from tqasync._controller.state.groups import GroupRegistry
+from tqasync._controller.writes.groups import GroupHandler
 from tqasync._controller.writes.handler import WriteHandler
 from tqasync._controller.writes.partitions import clear_rows
 from tqasync._net import silence, sockets
@@ -136,6 +138,27 @@ def restore_only_the_rows_of_the_saved_step():
     _follow(CheckpointHandler, "_install", clear)
 
 
+def ack_the_prompt_of_a_late_group():
+    end = GroupHandler._end
+
+    def ack_and_end(self, group, error, **options):
+        if isinstance(error, Timeout):
+            self._schedulers.consume(group.owner.lease_ref)
+        end(self, group, error, **options)
+
+    GroupHandler._end = ack_and_end
+
+
+def retry_a_prompt_that_was_trained_on():
+    settle = PromptHandler._settle
+
+    def retry_some(self, partition, groups, *, retry):
+        for group in list(groups):
+            settle(self, partition, [group], retry=retry or group.id % 4 == 0)
+
+    PromptHandler._settle = retry_some
+
+
 def time_leases_out():
     def start_timer(scheduler, member):
         clock, step = member.session.clock, member.record.latest
@@ -170,6 +193,7 @@ class Planted(NamedTuple):
     count: int
     kind: str
     time_scale: float = 1.0
+    is_slow: bool = False  # too slow for the test suite
 
     async def violations(self, folder, seed):
         """Run the scenario with the bug, and return the violations of the expected kind.
@@ -216,6 +240,8 @@ PLANTED = [
     Planted(reopen_a_feed_one_batch_late, "feeds", "kill a feeder", 3, "wrong rows"),
     Planted(rewind_a_feed_one_batch_too_far, "loads", "kill a trainer", 2, "wrong rows"),
     Planted(restore_only_the_rows_of_the_saved_step, "checkpoints", "kill a trainer", 2, "lost"),
+    Planted(retry_a_prompt_that_was_trained_on, "retrying", "kill a trainer", 1, "repeat"),
+    Planted(ack_the_prompt_of_a_late_group, "waiting", "pause a roller", 1, "lost", is_slow=True),
     Planted(time_leases_out, "pauses", "pause a trainer for long", 2, "needless error", 0.04),
     Planted(
         give_up_on_a_brief_silence, "silence", "silence a host briefly", 1, "needless error", 0.08

@@ -7,6 +7,7 @@ from xxhash import xxh32_intdigest
 
 RANKS = 2
 BATCH_SIZE = 2
+MAX_STALENESS, PASSES = 1, 2  # of the agentic job
 
 
 def random_payload(random, size):

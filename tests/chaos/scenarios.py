@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from tests.chaos.checks import agentic as agentic_checks
 from tests.chaos.checks import pipeline as pipeline_checks
 from tests.chaos.checks import steps as step_checks
 from tests.chaos.checks.common import Checker
-from tests.chaos.jobs import feeds, pipeline, replay, resuming
+from tests.chaos.jobs import agentic, feeds, pipeline, replay, resuming
 from tests.chaos.jobs.common import Job, Load
 
 GRACE = 0.15
@@ -35,14 +36,16 @@ class Scenario:
 _LIGHT = Load(large=6_000_000, large_share=0.05, interval=0.4)
 
 SCENARIOS = {
-    "files": Scenario(pipeline.PIPELINE, pipeline_checks.PIPELINE, 110),
-    "redis": Scenario(pipeline.PIPELINE, pipeline_checks.PIPELINE, 110, "redis"),
-    "units": Scenario(pipeline.PIPELINE, pipeline_checks.UNITS, 140, "memory"),
-    "staleness": Scenario(pipeline.VERSIONED, pipeline_checks.VERSIONED, 130),
-    "replay": Scenario(replay.REPLAY, step_checks.REPLAY, 130),
-    "feeds": Scenario(feeds.FEED, step_checks.FEED, 130),
-    "loads": Scenario(resuming.LOADS, step_checks.LOADS, 95, grace=None),
-    "checkpoints": Scenario(resuming.CHECKPOINTS, step_checks.CHECKPOINTS, 95, grace=None),
+    "files": Scenario(pipeline.PIPELINE, pipeline_checks.PIPELINE, 90),
+    "redis": Scenario(pipeline.PIPELINE, pipeline_checks.PIPELINE, 90, "redis"),
+    "units": Scenario(pipeline.PIPELINE, pipeline_checks.UNITS, 120, "memory"),
+    "staleness": Scenario(pipeline.VERSIONED, pipeline_checks.VERSIONED, 100),
+    "replay": Scenario(replay.REPLAY, step_checks.REPLAY, 100),
+    "feeds": Scenario(feeds.FEED, step_checks.FEED, 100),
+    "loads": Scenario(resuming.LOADS, step_checks.LOADS, 70, grace=None),
+    "checkpoints": Scenario(resuming.CHECKPOINTS, step_checks.CHECKPOINTS, 70, grace=None),
+    "retrying": Scenario(agentic.RETRYING, agentic_checks.AGENTIC, 100),
+    "waiting": Scenario(agentic.WAITING, agentic_checks.AGENTIC, 100, "redis"),
     "pauses": Scenario(
         pipeline.PIPELINE, pipeline_checks.UNITS, 40, "memory", None, "pauses", load=_LIGHT
     ),

@@ -26,8 +26,11 @@ def in_suite(planted):
     return pytest.param(planted, id=planted.bug.__name__, marks=marks)
 
 
-@pytest.mark.parametrize(
-    "planted", [in_suite(each) for each in PLANTED if SCENARIOS[each.scenario].faults == "quick"]
-)
+QUICK = [
+    each for each in PLANTED if SCENARIOS[each.scenario].faults == "quick" and not each.is_slow
+]
+
+
+@pytest.mark.parametrize("planted", list(map(in_suite, QUICK)))
 async def test_the_checks_catch_a_planted_bug(tmp_path, planted):
     assert await planted.violations(tmp_path, seed=1)

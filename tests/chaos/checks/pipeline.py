@@ -10,7 +10,7 @@ from tests.chaos.checks.common import Checker, Violation, deliveries, numbers, s
 _READS = ("prompts", "unscored", "samples")
 
 
-def _wrong_rewards(history):
+def wrong_rewards(history):
     updates = history.named("update")
     scored = {(n, call.given["reward"]) for call in updates for n in call.given["numbers"]}
     for call in deliveries(history, "samples"):
@@ -203,7 +203,7 @@ def _admissions(history):
             yield Violation("admission", f"{count} groups had {slots} slots at version {version}")
 
 
-_ALWAYS = (common.wrong_bytes, _wrong_rewards, _duplicates, _repeats, _shares, _phantom_writes)
+_ALWAYS = (common.wrong_bytes, wrong_rewards, _duplicates, _repeats, _shares, _phantom_writes)
 
 PIPELINE = Checker((*_ALWAYS, common.consecutive_steps), (_losses, _counts))
 UNITS = replace(

@@ -335,6 +335,20 @@ async def resume_on_every_rank(tq, trainer, url, between):
         assert [(await anext(rank))[0]["n"].item() for rank in (first, second)] == [4, 5]
 
 
+@pytest.mark.parametrize(("ranks", "leave"), [(2, False), (1, True)])
+async def test_a_job_that_fails_in_its_first_step_goes_back_again(tq, trainer, url, ranks, leave):
+    await save(tq, url)
+    await tq.restore(url, replace=True)
+    streams = [stream(tq, 1, rank=Rank(rank, 2)) for rank in range(ranks)]
+    for each in streams:
+        await anext(each)
+    await tq.set_version("p", 1)
+    if leave:
+        await streams[0].aclose()
+    await trainer.restore(url, replace=True)
+    assert await trainer.wait_version("p", 0) == 0
+
+
 async def test_calls_that_overlap_restore_once(tq, trainer, url, monkeypatch):
     await save(tq, url)
     copy_in, copies = CheckpointClient._copy_in, []

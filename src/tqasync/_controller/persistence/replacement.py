@@ -65,7 +65,7 @@ class QueueReplacer:
         last = self._ledger.last_restore
         if last is None or last.digest != digest:
             return False
-        if not overlaps and (caller.id in last.callers or not self._awaits_a_rank(last)):
+        if not overlaps and (caller.id in last.callers or not self._is_late(caller, last)):
             return False
         self._ledger.apply(facts.RestoreJoined(caller.id))
         return True
@@ -79,21 +79,24 @@ class QueueReplacer:
         processes = set(last.callers.values())
         return next((each for each in sessions if each.expiry and each.process in processes), None)
 
-    def _awaits_a_rank(self, last: LastRestore) -> bool:
-        """Whether the callers live, are fewer than a task's ranks, and have finished no step."""
-        processes = set(last.callers.values())
-        callers = max(len(last.callers.keys() & self._sessions.keys()), len(processes))
+    def _is_late(self, caller: Session, last: LastRestore) -> bool:
+        """Whether the earlier callers live, and a task of theirs still waits for a rank."""
+        alive = {session.process for session in self._sessions.values()}
+        ended = {process for id, process in last.callers.items() if id not in self._sessions}
         return (
-            processes.issubset(session.process for session in self._sessions.values())
-            and any(_ranks(task) > callers for task in self._tasks_with_ranks())
+            alive >= ended
+            and caller.process not in ended  # or else it is starting again
+            and any(_ranks(task) > len(last.callers) for task in self._tasks_with_ranks())
             and self._has_not_moved(last)
         )
 
     def _has_not_moved(self, last: LastRestore) -> bool:
-        """Whether there are lockstep ranks, and they have finished no step since the checkpoint."""
+        """Whether there are lockstep ranks, and they have had no step together since then."""
         steps, tasks = dict(last.steps), self._tasks_with_ranks()
         return bool(tasks) and all(
-            task.progress[""].finished.steps <= steps.get(task.key, 0) for task in tasks
+            task.progress[""].finished.steps <= steps.get(task.key, 0)
+            and sum(each.has_taken_part for each in task.member_records.values()) < _ranks(task)
+            for task in tasks
         )
 
     def _tasks_with_ranks(self) -> list[Task]:

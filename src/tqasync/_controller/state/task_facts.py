@@ -13,6 +13,7 @@ from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.fences import Fences
 from tqasync._controller.state.partition import Partition
 from tqasync._controller.state.progress import ResumeVote, ResumeVotes
+from tqasync._controller.state.restores import LastRestore
 from tqasync._controller.state.table import Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
 from tqasync._wire import DropInfo
@@ -27,6 +28,7 @@ class LedgerParts(Protocol):
     blobs: BlobRefCounts
     feeds: FeedRegistry
     fences: Fences
+    last_restore: LastRestore | None
     sessions: dict[str, str]
     next_step: int
 
@@ -131,6 +133,8 @@ def apply_to_task(ledger: LedgerParts, partition: Partition, fact: facts.TaskFac
         case facts.StreamEnded():
             task.member_records[fact.stream].ended = True
         case facts.MemberLeft():
+            if task.config.lockstep and task.member_records[fact.stream].has_taken_part:
+                ledger.last_restore = None  # the job has stopped, so no further rank is late
             task.remove_member(fact.stream)
         case facts.LeaseFenced():
             ledger.fences.add(fact.step, fact.ids, fact.cause)

@@ -37,6 +37,7 @@ class Talker:
         self._recalls = [0.0]
         self._groups = []
         self._reserved = []
+        self._values = []
         self._rows = [0]
         self._marks = [wire.Watermark()]
         self._feeder = Feeder(rng, PARTITIONS)
@@ -103,11 +104,23 @@ class Talker:
             if entered := maybe(self._recent(self._groups)):
                 partition, grouping = entered[0].partition, entered[1]
         partition, batch_id = maybe(self._feeder.batch_id()) or (partition, None)
+        version = rng.choice([rng.randrange(3), [rng.randrange(3) for _ in range(rows)]])
         return wire.WriteHeader(
             partition, rows, 8 * rows * len(fields) + 64, self._revisions.get(partition, 0), fields,
-            ids, keys, maybe(self._lease_ref(), 0.15), grouping, maybe(rng.randrange(3), 0.1),
-            batch_id,
+            ids, keys, maybe(self._lease_ref(), 0.15), grouping, maybe(version, 0.1),
+            batch_id, caller=maybe(self._caller()),
         )  # fmt: skip
+
+    def _caller(self):
+        return wire.Caller(tuple(join.task[:2] for join in self._joins[-2:]), self._maybe("b"))
+
+    def _shared_values(self, header):
+        """The last field's value: in a new blob, or in one that an earlier write has named."""
+        earlier, cell = self._maybe(self._recent(self._values)), np.uint32([0, 0, 1, 0]).tobytes()
+        name, fields = earlier or f"values-{self._id}", tuple(header.fields)[-1:]
+        self._values.append(name)
+        nbytes, of_group = 0 if earlier else 8, self.rng.random() < 0.7
+        return [wire.SharedValues(name, nbytes, fields, cell, not earlier, of_group)]
 
     def _write(self):
         rng, maybe = self.rng, self._maybe
@@ -115,7 +128,8 @@ class Talker:
             return wire.Reserve(self._id, self._header(), maybe(1.0))
         reserve = maybe(self._recent(self._reserved), 0.2)
         header = reserve.header if reserve else self._header()
-        count = header.rows * len(header.fields)
+        values = maybe(self._shared_values(header), 0.2) if header.fields else None
+        count = header.rows * (len(header.fields) - bool(values))
         cells = np.zeros((count, 4), np.uint32)
         cells[:, wire.OFFSET], cells[:, wire.SIZE] = 8 * np.arange(count), 1
         shared = rng.random() < 0.2
@@ -125,7 +139,7 @@ class Talker:
         tags = [msgpack.encode({"n": rng.randint(1, 3)}) for _ in range(header.rows)]
         return wire.Write(
             self._id, header, blobs, bytearray(cells), maybe(tags, 0.8), reserve and reserve.id,
-            maybe(1.0),
+            maybe(1.0), values,
         )  # fmt: skip
 
     def _config(self):
@@ -207,7 +221,13 @@ class Talker:
                 wire.Locate(id, partition, wire.pack_ids(self._rows[-2:]), maybe(("x",))),
                 wire.Clear(id, partition, maybe(self._ids(2), 0.8)),
                 wire.OpenGroup(
-                    id, partition, rng.choice([id, "g"]), maybe(self._lease_ref()), maybe(1.0)
+                    id,
+                    partition,
+                    rng.choice([id, "g"]),
+                    maybe(self._lease_ref()),
+                    maybe(1.0),
+                    reserve=maybe(rng.randrange(1000)) or 0,
+                    caller=maybe(self._caller()),
                 ),
                 wire.CloseGroup(id, entered[0].id if entered else 0, rng.random() < 0.7),
                 wire.DropGroup(id, partition, id // 4),

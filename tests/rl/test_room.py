@@ -304,3 +304,18 @@ async def test_prompts_whose_workers_await_admission_are_no_room_to_wait_for(tq,
             await tq.put("weights", rows(6), timeout=5)
         worker.cancel()
         await asyncio.wait([worker])
+
+
+async def test_stages_that_all_wait_for_room_do_not_count_on_one_another(tq, waiting):
+    async def stage(own):
+        async for _ in own.stream("in", task="stage", fields=["x"], batch_size=1, max_steps=1):
+            await own.put("out", rows(2))
+
+    await fill(tq, "in", 8, "stage")
+    await fill(tq, "train", 8)
+    async with tqasync.connect(tq.address) as own:
+        first = await waiting(stage(own))
+        async for _ in stream(tq, 2, max_steps=1):
+            await tq.put("weights", rows(2), timeout=5)
+        await tq.clear("weights")
+        await first

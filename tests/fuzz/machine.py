@@ -96,7 +96,8 @@ def run(rng):
     bench.bystander_has_blob = True
     _bystander_begins(bench)
     bench.talk(150, wildness=rng.choice([0.05, 0.2, 0.5]))
-    _bystander_ends(bench)
+    if not any(isinstance(message, wire.Restored) for message in bench.received):
+        _bystander_ends(bench)  # unless a restore has replaced the whole queue, as any client may
     bench.check_that_all_can_be_freed()
 
 

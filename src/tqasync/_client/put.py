@@ -24,8 +24,8 @@ async def put(
 ) -> BatchMeta:
     """Write rows, and return their meta."""
     writes, keys = client.writes, request.keys
-    if streams := streams_of_caller():
-        request.caller = wire.Caller(streams)
+    if request.lineage is not None:  # as it is only in a stream's loop
+        request.caller = wire.Caller(streams_of_caller())
     if not keys and consumes is None:
         written = await writes.write(request)
     else:  # hold back the automatic ack of streamed rows that the put may touch

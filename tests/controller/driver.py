@@ -411,4 +411,5 @@ def snapshot(ledger):
         name: partition_values(partition) for name, partition in ledger.partitions.items()
     }
     counters = ledger.usage.held, ledger.next_row, ledger.next_step
-    return partitions, ledger.blobs.names, counters, encode(dict(ledger.fences))
+    fences = encode(dict(ledger.fences)), ledger.fences.forgotten
+    return partitions, ledger.blobs.names, counters, fences

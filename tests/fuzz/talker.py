@@ -229,6 +229,7 @@ class Talker:
                     reserve=maybe(rng.randrange(1000)) or 0,
                     caller=maybe(self._caller()),
                 ),
+                wire.ConfirmAdmission(id, entered[0].id if entered else 0),
                 wire.CloseGroup(id, entered[0].id if entered else 0, rng.random() < 0.7),
                 wire.DropGroup(id, partition, id // 4),
                 wire.SetVersion(id, partition, id // 30),

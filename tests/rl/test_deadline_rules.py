@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.controller.driver import GRACE
 from tests.rl.messages import ack, new_driver, put
@@ -38,6 +39,10 @@ class Rollout:
     @property
     def error(self):
         return self.client.ended_groups.get(self.id)
+
+    def confirm(self):
+        assert self.replies[0].must_confirm
+        self.client.call(wire.ConfirmAdmission, self.id)
 
     def put(self):
         put(self.client, [1], grouping=self.replies[0].group)
@@ -154,18 +159,19 @@ def test_a_worker_that_dies_fails_only_its_admitted_prompt(driver, compact):
     assert (failed(driver), begun(worker(driver))) == (1, [1])
 
 
-@pytest.mark.parametrize("comes_back", [False, True])
-def test_an_admission_counts_once_its_worker_is_in_reach(driver, comes_back):
+@pytest.mark.parametrize("dies", [False, True], ids=["freezes", "dies"])
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_an_admission_counts_once_its_worker_has_begun_the_block(driver, has_begun, dies):
     first, stream = Rollout(driver.connect()), worker(driver)
-    second = Rollout(stream.client, prompt_of(stream))
-    stream.client.cut()
+    second = Rollout(stream.client, prompt_of(stream), deadline=None if dies else 1)
     first.close(complete=False)
     assert second.admitted
-    if comes_back:
-        driver.machine.connect(stream.client.session, "worker/0")
+    if has_begun:
+        second.confirm()
+    if dies:
         stream.client.cut()
     driver.wait(GRACE)
-    assert failed(driver) == comes_back
+    assert (failed(driver), begun(worker(driver))) == ((1, [1]) if has_begun else (0, [0]))
 
 
 def test_a_cancellation_that_crosses_the_admission_is_no_failure(driver):
@@ -209,6 +215,7 @@ def test_a_lease_does_not_time_out_while_its_group_waits_for_admission(driver, m
     second = Rollout(stream.client, prompt_of(stream), deadline=100)
     driver.wait(20)
     first.close(complete=False)
+    second.confirm()
     driver.wait(1.5)
     assert (second.admitted, second.error) == (True, None)
     driver.wait(0.5)
@@ -271,6 +278,27 @@ def test_a_consumer_that_acks_late_is_not_evicted_while_it_waits_for_a_step(driv
     assert (stream.ended, stream.error) == (True, None)
     driver.wait(0.5)
     assert isinstance(stream.error, LeaseLost)
+
+
+@both_restarts
+def test_an_old_holder_is_refused_even_once_its_fence_is_forgotten(driver, monkeypatch, compact):
+    monkeypatch.setattr("tqasync._controller.state.fences._MAX_WORDS", 1)
+    client, limits = driver.connect(), {"max_deliveries": None}
+    holder, frozen = worker(driver, **limits), worker(driver, **limits, lease_timeout=1)
+    for _ in range(2):
+        driver.wait(1)
+        latest = worker(driver, **limits, lease_timeout=1)
+    restart(driver, compact=compact)
+
+    def save_progress(stream, row):
+        header, *stored = client.store("prompts", [{"q": 9}], ids=[row])
+        origin = {"origin": TASK, "origin_step": stream.begun[0].offer.step}
+        client.call(wire.Write, replace(header, **origin), *stored)
+
+    with pytest.raises(LeaseLost, match="forgotten how"):
+        save_progress(frozen, 1)
+    save_progress(latest, 1)
+    save_progress(holder, 0)  # whose step is older still, and has kept its row
 
 
 def test_only_the_latest_fences_are_kept():

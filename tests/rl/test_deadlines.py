@@ -212,6 +212,24 @@ async def test_another_client_ends_a_running_group_and_its_label_serves_again(tq
     assert list((await tq.get(prompt))["progress"]) == [None]
 
 
+async def test_the_key_of_a_dropped_block_may_name_a_group_of_a_fixed_size(tq):
+    await tq.group("train", "a").__aenter__()
+    await tq.drop_group("train", "a")
+    await tq.put("train", {"x": [1, 2]}, groups=["a", "a"], group_size=2)
+    assert await take(groups(tq, timeout=0)) == [1, 2]
+
+
+async def test_a_group_that_fails_after_a_wait_for_admission_is_a_failed_delivery(tq, waiting):
+    first = await tq.group("train", "first").__aenter__()
+    async with prompts(tq, max_deliveries=1) as source:
+        second = tq.group("train", "second", consumes=(await anext(source))[1])
+        entering = await waiting(second.__aenter__())
+        await first.__aexit__(KeyError, KeyError(), None)
+        await entering
+        await tq.drop_group("train", "second")
+    assert await row_counts(tq, "roll", "prompts") == (0, {"failed": 1})
+
+
 async def test_a_put_under_way_when_its_group_ends_writes_nothing(tq):
     group = await tq.group("train", "a").__aenter__()
     large = {"x": torch.ones(1, 1 << 18)}  # which reserves its room, and commits a round trip later

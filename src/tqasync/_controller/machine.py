@@ -138,6 +138,7 @@ class StateMachine:
             Route(wire.Reclaim, None, self._reclaim),
             # Groups and versions
             Route(wire.OpenGroup, validation.check_group, self._open_group),
+            Route(wire.ConfirmAdmission, None, groups.confirm, done=True),
             Route(wire.CloseGroup, None, groups.close, done=True),
             Route(wire.DropGroup, validation.check_group, groups.drop_key, done=True),
             Route(wire.SetVersion, validation.check_set_version, groups.set_version, done=True),

@@ -24,7 +24,8 @@ ToController: TypeAlias = (
     Ping | Goodbye | Cancel | CaughtUp | Fragment | Reassemble
     | Declare | Describe | Reserve | Write | Discard | Find | Locate | Seal
     | Clear | Delete | Reclaim | FindDeleted
-    | OpenGroup | CloseGroup | DropGroup | SetVersion | WaitVersion | WatchVersion
+    | OpenGroup | ConfirmAdmission | CloseGroup | DropGroup
+    | SetVersion | WaitVersion | WatchVersion
     | Join | Next | Ack | Recalled | Settle | Leave | Seek | GetPositions | SeekAll
     | OpenFeed | AdmitBatch | ReweightFeed | GetRecipe | EndFeed | WaitFeed
     | OpenCatalog | WatchAssignments | BeginPass

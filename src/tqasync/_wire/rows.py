@@ -246,6 +246,13 @@ class OpenGroup(RpcRequest["GroupAdmitted"], tag="Enter", frozen=True):
 class GroupAdmitted(Reply, tag="Admitted", frozen=True):
     group: int
     version: int
+    must_confirm: bool = False
+
+
+class ConfirmAdmission(RpcRequest[Done], tag="ConfirmAdmission", frozen=True):
+    """A group that has waited begins its block. Until then, its prompt's delivery cannot fail."""
+
+    open_id: int  # the id of the `OpenGroup`
 
 
 class GroupEnded(Message, tag="GroupEnded", frozen=True):

@@ -42,6 +42,8 @@ class GroupBlock:
         open_groups[id] = self._end
         try:
             self.admitted = await self._opening.result()
+            if self.admitted.must_confirm:
+                await self._confirm()
         except BaseException:
             del open_groups[id]
             with self.deferred_acks:  # which passes the error on to a stream that waits to ack
@@ -52,6 +54,15 @@ class GroupBlock:
             self._due = self._connection.loop.time() + self._deadline
             if self._error:  # which came with the admission, as to a process that was frozen
                 self._cancel_when_due(task)
+
+    async def _confirm(self) -> None:
+        """Have the controller know that the block begins, before it can block or crash."""
+        request = self._opening.request
+        try:
+            await self._connection.request(request.timeout, wire.ConfirmAdmission, request.id)
+        except BaseException:
+            self._opening.cancel()
+            raise
 
     def raise_if_ended(self, cause: BaseException | None = None) -> None:
         if self._error:

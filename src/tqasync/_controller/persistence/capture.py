@@ -123,6 +123,7 @@ def save(ledger: Ledger, blobs: BlobsCopy, schedulers: Schedulers) -> snapshot.S
         partitions=[_save_partition(partition, blobs, schedulers) for partition in partitions],
         kept_for=ledger.blobs.kept_for,
         fences=dict(ledger.fences),
+        forgotten_fence=ledger.fences.forgotten,
         # Only a reader still holds a blob of a deleted partition.
         garbage=blobs.names_outside({partition.usage for partition in partitions}),
     )

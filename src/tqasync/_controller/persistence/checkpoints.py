@@ -272,7 +272,8 @@ def _without_clients(saved: Snapshot) -> Snapshot:
     partitions = [without_members(each) for each in saved.partitions if each.name not in passes]
     saved = replace(saved, feeds=saved.feeds.without_clients(), partitions=partitions)
     saved = replace(saved, lineage=0, replaced_at=0, abandoned_versions={}, last_restore=None)
-    return replace(saved, sessions={}, evictions={}, fences={}, kept_for={}, garbage=[])
+    saved = replace(saved, fences={}, forgotten_fence=-1)
+    return replace(saved, sessions={}, evictions={}, kept_for={}, garbage=[])
 
 
 def _read(request: wire.Restore) -> Snapshot:

@@ -46,7 +46,8 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.last_restore = saved.last_restore
     ledger.sessions |= saved.sessions
     ledger.evictions |= saved.evictions
-    ledger.fences = Fences(saved.fences)  # a checkpoint may bring steps that were fenced since
+    # Not merged, since a checkpoint may bring steps that were fenced since.
+    ledger.fences = Fences(saved.fences, saved.forgotten_fence)
     ledger.blobs.kept_for |= saved.kept_for
     ledger.blobs.garbage += [name for name in saved.garbage if name not in saved.kept_for]
     for partition in saved.partitions:

@@ -193,6 +193,7 @@ class Snapshot(Saved, frozen=True):
     replaced_at: int = field(name="replaced_at", default=0)
     abandoned_versions: dict[str, int] = field(name="abandoned_versions", default_factory=dict)
     last_restore: LastRestore | None = field(name="last_restore", default=None)
+    forgotten_fence: int = field(name="forgotten_fence", default=-1)
 
     @property
     def extents(self) -> list[int]:

@@ -223,20 +223,30 @@ def describe_admission(partition: Partition) -> str:
     """Why a partition admits no group."""
     groups = partition.groups
     running = len(groups.waiting.intersection(groups.running.values()))
-    declared = partition.schema.declared
-    each = f", {declared.groups_per_version} for each version" * (declared.on_stale == "wait")
     counts = (
         f"{partition} admits no group, since all {partition.admission_slots} places are taken at "
         f"version {partition.version}: {running} running, {len(groups.waiting) - running} waiting "
         f"for a step, and {len(groups.started)} in started steps, which set_version frees"
-        f"{each}"
-    )
+    ) + _describe_versions_due(partition)
     oldest = next((group for group in groups.running.values() if group in groups.waiting), None)
     if oldest is None or oldest.owner is None:
         return counts
     if deadline := oldest.owner.deadline:
         return f"{counts}; the oldest that runs, {oldest.key!r}, has a deadline of {deadline:g} s"
     return f"{counts}; the oldest that runs, {oldest.key!r}, has no deadline: drop_group ends it"
+
+
+def _describe_versions_due(partition: Partition) -> str:
+    """Name the version that frees all started groups' slots under `on_stale="wait"`."""
+    declared, started = partition.schema.declared, len(partition.groups.started)
+    per_version = declared.groups_per_version
+    if declared.on_stale != "wait" or not per_version or started <= per_version:
+        return ""
+    due = partition.version + -(-started // per_version)
+    return (
+        f", but under on_stale='wait' only {per_version} for each version: call "
+        f"set_version({partition.name!r}, {due}), and raise the version for a skipped update too"
+    )
 
 
 def stranded(partition: Partition, task: Task) -> NotFound | None:

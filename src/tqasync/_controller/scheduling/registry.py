@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from tqasync import _wire as wire
 from tqasync._controller.feed_interface import is_read, pass_of
 from tqasync._controller.scheduling import explain
@@ -19,10 +21,12 @@ from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.task import SETTLED, WAITING, Task
 from tqasync._controller.validation import check_pacing, malformed
 from tqasync.errors import ConfigError, Error, LeaseLost, ProducerFailed
-from tqasync.protocols import SamplerFactory
+from tqasync.protocols import Ids, SamplerFactory
 
 IDLE_EPOCHS = 3
 """How many of a task's idle epochs stay active. A late rank's load needs their votes."""
+
+_GIVEN_UP = "they were already acked or released, or their stream has closed and given them back"
 
 
 class Schedulers:
@@ -312,7 +316,7 @@ class Schedulers:
 
     def settle(self, session: Session, request: wire.Settle) -> None:
         lease_ref = request.lease_ref
-        if lease_ref.step in self._ledger.fences and not request.release:
+        if self._ledger.fences and not request.release:
             self.check_fence(lease_ref.task, lease_ref.step, request.ids, "cannot be acked")
         if found := self._holder(lease_ref):
             scheduler, member = found
@@ -321,7 +325,7 @@ class Schedulers:
             else:
                 scheduler.acks.ack(member, lease_ref.step, lease_ref.positions)
         elif not request.release and not self._was_acked(lease_ref, request.ids):
-            raise _lease_lost(lease_ref.task, "cannot be acked")
+            raise _lease_lost(lease_ref.task, "cannot be acked", _GIVEN_UP)
 
     def _was_acked(self, lease_ref: wire.LeaseRef, ids: bytes) -> bool:
         partition = self._ledger.partitions.get(lease_ref.task[0])
@@ -348,13 +352,18 @@ class Schedulers:
         # Padding needs no lease, and its stream may have acked it and left.
         if not (lease.covers(lease_ref.positions) if lease else lease_ref.only_padding):
             fence, what = self._ledger.fences.get(lease_ref.step), "cannot be consumed"
-            cause = fence.cause if fence else None
-            raise _lease_lost(lease_ref.task, f"{what}, and nothing was written", cause)
+            why = f"the controller took them back, since {fence.cause}" if fence else _GIVEN_UP
+            raise _lease_lost(lease_ref.task, f"{what}, and nothing was written", why)
 
     def check_fence(self, task: wire.TaskKey, step: int, ids: bytes, consequence: str) -> None:
-        """Raise `LeaseLost` if the controller has taken some of these rows back from this step."""
-        if cause := self._ledger.fences.cause(step, wire.unpack_ids(ids)):
-            raise _lease_lost(task, consequence, cause)
+        """Raise `LeaseLost` if some of these rows were taken back from this step, or may be."""
+        fences = self._ledger.fences
+        if step in fences and (cause := fences.cause(step, wire.unpack_ids(ids))):
+            raise _lease_lost(task, consequence, f"the controller took them back, since {cause}")
+        scheduler = self.find(task) if step <= fences.forgotten else None
+        if scheduler and _may_have_lost(scheduler.task, step, wire.unpack_ids(ids)):
+            why = "their lease has ended, so long ago that the controller has forgotten how"
+            raise _lease_lost(task, consequence, why)
 
     def consume(self, lease_ref: wire.LeaseRef) -> None:
         if found := self._holder(lease_ref):
@@ -373,6 +382,12 @@ class Schedulers:
         """Note whether these rows have only waited for admission, which is no failed delivery."""
         if found := self._holder(lease_ref):
             found[0].acks.note_waiting(found[1], lease_ref, waiting)
+
+    def has_waited(self, lease_ref: wire.LeaseRef) -> bool:
+        """Whether some of these rows are noted as having only waited for admission."""
+        found = self._holder(lease_ref)
+        lease = found[1].leases.get(lease_ref.step) if found else None
+        return lease is not None and not lease.waiting.isdisjoint(lease_ref.positions)
 
     def note_prompt(self, lease_ref: wire.LeaseRef) -> None:
         """Note that an admitted group consumes these rows."""
@@ -516,11 +531,15 @@ def _has_finished(scheduler: TaskScheduler | None) -> bool:
     return all(member.ended for member in scheduler.members.values())
 
 
-def _lease_lost(key: wire.TaskKey, consequence: str, cause: str | None = None) -> LeaseLost:
-    """The error for rows that are no longer leased. `cause` is why the controller took them."""
+def _may_have_lost(task: Task, step_id: int, ids: Ids) -> bool:
+    """Whether a step no longer holds some of these rows, in a task that has lost any."""
+    if not (task.redelivered or task.dropped["failed"]):
+        return False
+    step = task.steps.get(step_id)
+    return step is None or not np.isin(ids, step.ids[step.open]).all()
+
+
+def _lease_lost(key: wire.TaskKey, consequence: str, why: str) -> LeaseLost:
+    """The error for rows that are no longer leased."""
     partition, task, _ = key
-    why = "they were already acked or released, or their stream has closed and given them back"
-    return LeaseLost(
-        f"these rows of task {task!r} in partition {partition!r} {consequence}: "
-        + (f"the controller took them back, since {cause}" if cause else why)
-    )
+    return LeaseLost(f"these rows of task {task!r} in partition {partition!r} {consequence}: {why}")

@@ -23,8 +23,11 @@ class Fence(Struct, frozen=True):
 class Fences(dict[int, Fence]):
     """The latest fences, by step. A row that comes back is in a new step, which has none."""
 
-    def __init__(self, saved: dict[int, Fence] | None = None) -> None:
+    def __init__(self, saved: dict[int, Fence] | None = None, forgotten: int = -1) -> None:
         super().__init__(saved or {})
+        self.forgotten = forgotten
+        """The latest step whose fence was forgotten. Any step up to it may have had one."""
+
         self._words = sum(fence.words for fence in self.values())
 
     def add(self, step: int, ids: Ids, cause: str) -> None:
@@ -36,7 +39,9 @@ class Fences(dict[int, Fence]):
         fence = Fence(ids, cause)
         self._words += fence.words
         while self and self._words > _MAX_WORDS:
-            self._words -= self.pop(next(iter(self))).words
+            oldest = next(iter(self))
+            self._words -= self.pop(oldest).words
+            self.forgotten = max(self.forgotten, oldest)
         self[step] = fence
 
     def cause(self, step: int, ids: Ids) -> str | None:

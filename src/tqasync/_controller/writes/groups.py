@@ -142,14 +142,17 @@ class GroupHandler:
         record = next(reversed(partition.groups.running.values()))
         self.hold(session, partition, record, owner)
         self._start_timer(self._open[record])
+        must_confirm = False
         if prompt := request.consumes:
             self._schedulers.renew_lease(prompt)  # after the group's timer, which must fire first
-            note_begun = partial(self._schedulers.note_waiting, prompt, False)
-            if session.expiry:  # it may have died while it waited
-                session.on_reconnect.append(note_begun)
-            else:
-                note_begun()
-        return wire.GroupAdmitted(request.id, record.id, partition.version)
+            must_confirm = self._schedulers.has_waited(prompt)
+        return wire.GroupAdmitted(request.id, record.id, partition.version, must_confirm)
+
+    def confirm(self, session: Session, request: wire.ConfirmAdmission) -> None:
+        """Count a prompt's delivery from now on: its worker did not freeze or die as it waited."""
+        group = session.holds.get(request.open_id)
+        if isinstance(group, _OpenGroup) and (prompt := group.owner.lease_ref):
+            self._schedulers.note_waiting(prompt, False)
 
     def hold(
         self, session: Session, partition: Partition, record: GroupRecord, owner: GroupOwner
@@ -183,15 +186,17 @@ class GroupHandler:
                 self._drop(group)
 
     def drop_key(self, session: Session, request: wire.DropGroup) -> None:
-        """Drop the group of a fixed size that has this key, and end the running ones."""
-        partition = self._ledger.ensure(request.partition)
-        self._ledger.apply(facts.GroupDropped(partition.name, request.key))
-        for record in [
-            each for each in partition.groups.running.values() if each.key == request.key
-        ]:
-            caller = wire.show_process(session.process)
-            text = f"{self._open[record]} was ended by drop_group, in process {caller}"
-            self.end(partition, record.id, LeaseLost(text))
+        """End the running groups that have this key, and drop that of a fixed size.
+
+        A key that only running groups have stays free, since none of their rows can come late.
+        """
+        partition, key = self._ledger.ensure(request.partition), request.key
+        groups, caller = partition.groups, wire.show_process(session.process)
+        running = [self._open[each] for each in groups.running.values() if each.key == key]
+        if key in groups.sized or not running:
+            self._ledger.apply(facts.GroupDropped(partition.name, key))
+        for group in running:
+            self._end(group, LeaseLost(f"{group} was ended by drop_group, in process {caller}"))
 
     def end_session(self, session: Session) -> None:
         """Drop the groups of a session that has ended."""
@@ -220,19 +225,16 @@ class GroupHandler:
 
     # Ending a group whose block still runs
 
-    def end(self, partition: Partition, group: int, error: Error, *, failed: bool = True) -> None:
-        """Drop a running group and take its prompt back. Its later puts and its exit raise `error`.
-
-        Unless it has `failed`, this does not count towards the prompt's `max_deliveries`.
-        """
-        self._end(self._open[partition.groups.running[group]], error, failed=failed)
-
     def end_all(self, error: Error) -> None:
         """End every running group, and count none as a failed delivery."""
         for group in list(self._open.values()):
             self._end(group, error, failed=False)
 
     def _end(self, group: _OpenGroup, error: Error, *, failed: bool = True) -> None:
+        """Drop a running group and take its prompt back. Its later puts and its exit raise `error`.
+
+        Unless it has `failed`, this does not count towards the prompt's `max_deliveries`.
+        """
         group.error = show_error(error)
         self._close(group, complete=False)
         group.session.send(wire.GroupEnded(group.owner.request, wire.ErrorInfo.of(error)))

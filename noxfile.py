@@ -3,6 +3,7 @@
 nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
+nox -s lowest              the tests that need no server, at every lower bound
 nox -s benchmarks          compare with TransferQueue, Redis Streams and Ray
 nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s megatron            compare `sources.gpt` with megatron-core's own builder
@@ -12,7 +13,10 @@ nox -s fuzz                ten minutes for each target
 nox -s chaos               3,000 faults; after `--` go --seed, --faults, --scenarios and --planted
 """
 
+import os
+import shutil
 from itertools import takewhile
+from pathlib import Path
 
 import nox
 
@@ -21,6 +25,8 @@ nox.options.sessions = ["check"]
 nox.options.default_venv_backend = "virtualenv"
 
 PINS = "tests/requirements.txt"
+LOWEST_PINS = "tests/requirements-lowest.txt"
+EXTRAS = ("parquet", "ray", "s3", "testing")
 CHECKS = ("lint", "types", "imports", "tests", "examples")
 
 
@@ -35,7 +41,7 @@ def check(session: nox.Session) -> None:
     """Run ruff, mypy, import-linter, the tests and the examples."""
     named = list(takewhile(CHECKS.__contains__, session.posargs))
     chosen, for_pytest = named or CHECKS, session.posargs[len(named) :]
-    install(session, "-r", PINS, "-e", ".[parquet,ray,s3,testing]", "ray[data,train]")
+    install(session, "-r", PINS, "-e", f".[{','.join(EXTRAS)}]", "ray[data,train]")
 
     if "lint" in chosen:
         session.run("ruff", "check")
@@ -56,6 +62,43 @@ def check(session: nox.Session) -> None:
         session.run("python", "-m", "tests.servers")
         # One process takes all the tests that need Ray, and starts the only cluster.
         session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
+
+
+def lower_bounds() -> list[str]:
+    """Pin each dependency of the package and of its `EXTRAS` to its lower bound, except torch."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *(each for extra in EXTRAS for each in extras[extra])]
+    if unbounded := [each for each in declared if ">=" not in each]:
+        raise ValueError(f"pyproject.toml gives no lower bound for {unbounded}")
+    return [each.replace(">=", "==") for each in declared if not each.startswith("torch>=")]
+
+
+def link_packages_of_check(session: nox.Session) -> None:
+    """Fill a new environment with hard links to the packages of `check`, if that has run.
+
+    This saves installing and compiling them again. pip replaces a file and never writes into one,
+    so what it installs here later leaves the other environment as it is.
+    """
+    environment = Path(session.virtualenv.location)
+    (packages,) = environment.glob("lib/*/site-packages")
+    installed = environment.with_name("check") / packages.relative_to(environment)
+    if (installed / "torch").exists() and not (packages / "torch").exists():
+        shutil.rmtree(packages)
+        shutil.copytree(installed, packages, copy_function=os.link)
+
+
+@nox.session
+def lowest(session: nox.Session) -> None:
+    """Run the tests that need no server at every lower bound. Arguments go to pytest."""
+    link_packages_of_check(session)
+    install(session, "-r", PINS)
+    session.install("--no-compile", "-r", LOWEST_PINS, *lower_bounds(), "-e", ".")
+    session.run(
+        *("python", "-m", "pytest", "--numprocesses=2", "-m", "not server and not example"),
+        *session.posargs,
+        env={"PYTHONDONTWRITEBYTECODE": None},  # so what is imported is compiled, and only once
+    )
 
 
 @nox.session

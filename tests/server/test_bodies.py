@@ -3,11 +3,12 @@
 import asyncio
 import random
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from tqasync._net import http
 from tqasync._net.address import Address
@@ -76,6 +77,29 @@ def test_bodies_arrive_whole_and_leave_their_connection_fit_for_more(loop):
     pytest.importorskip(loop).run(main())
     assert len(transports) == 2  # the ends of one connection
     assert sum(through_aiohttp) < 4 * len(DATA)
+
+
+async def test_zeros_that_a_parser_gives_back_late_are_no_part_of_the_body():
+    class LateParser(asyncio.Protocol):
+        """Passes its bytes on a turn of the loop after it got them."""
+
+        def data_received(self, data):
+            fed.append(data)
+            loop.call_soon(body.feed_data, data)
+
+    loop, fed, data = asyncio.get_running_loop(), [], bytearray(1 << 20)
+    body = StreamReader(Mock(), len(data), loop=loop)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.setblocking(False)
+        transport, _ = await loop.connect_accepted_socket(LateParser, ours)
+        sent = theirs.send(DATA[: len(data)])  # which are there before the loop can read them
+        sending = loop.create_task(loop.sock_sendall(theirs, DATA[sent : len(data)]))
+        with closing(transport), BodyReader(body, len(data), transport) as reader:
+            assert await reader.fill([memoryview(data)])
+            await sending
+    assert not any(fed[0])
+    assert data == DATA[: len(data)]
 
 
 async def test_a_body_that_is_cut_short_raises_though_its_reader_awaits_more_than_came():

@@ -3,6 +3,9 @@
 aiohttp still opens the connection, frames the message, does all waiting, and reports failures. The
 socket is used directly only while aiohttp holds no byte that must come first.
 Under TLS it never is.
+
+aiohttp's parser must count a whole body to find the end of its message. So it is fed a zero for
+each byte that was read past it, and the zeros are skipped whenever it gives them back.
 """
 
 import asyncio
@@ -27,7 +30,7 @@ _WRITE_BUFFERS = 1024  # the most that `writev` takes
 _READ_BYTES = 1 << 20
 _MIN_DIRECT_READ = 64 << 10
 _CALLS_PER_TURN = 4  # after which the event loop may do other work
-_FILLER = bytes(256 << 10)
+_ZEROS = bytes(256 << 10)
 
 # Earlier kernels may never wake a reader whose low-water mark is over its window.
 _KERNEL = [int(number) for number in re.findall(r"\d+", platform.release())[:2]]
@@ -86,7 +89,8 @@ class BodyReader:
         self._length = length
         self._transport = transport
         self._chunk = memoryview(b"")  # which aiohttp has given, and no buffer has taken
-        self._taken = 0  # of the bytes that aiohttp has counted
+        self._taken = 0  # how many bytes aiohttp has given, zeros included
+        self._owed = 0  # how many zeros it has yet to give back
         self._low_water_mark = 1
 
     def __enter__(self) -> Self:
@@ -122,16 +126,23 @@ class BodyReader:
         is_long = self._length - body.total_bytes > 2 * _READ_BYTES
         self._set_low_water_mark(_READ_BYTES if is_long and _HAS_LOW_WATER_MARK else 1)
         data, is_boundary = await body.readchunk()
-        self._chunk = memoryview(data)
-        self._taken += len(data)
+        self._take(data)
         # The body of a request that has none reports a boundary for ever.
         return bool(data) or (is_boundary and not body.at_eof())
+
+    def _take(self, data: bytes) -> None:
+        """Make these bytes from aiohttp the current chunk, without the zeros that it owes."""
+        zeros = min(self._owed, len(data))
+        self._chunk = memoryview(data)[zeros:]
+        self._taken += len(data)
+        self._owed -= zeros
 
     def _read_directly(self, buffer: memoryview) -> int:
         """Read into a buffer what the socket has of the body now, and return how much that was."""
         body, transport = self._body, self._transport
         wanted = min(len(buffer), _READ_BYTES, self._length - self._taken)
-        if wanted < _MIN_DIRECT_READ or self._taken != body.total_bytes or body.exception():
+        holds_bytes = self._owed or self._taken != body.total_bytes
+        if wanted < _MIN_DIRECT_READ or holds_bytes or body.exception():
             return 0
         if not (transport and (sock := _plain_socket(transport)) and transport.is_reading()):
             return 0
@@ -139,11 +150,11 @@ class BodyReader:
             count = os.readv(sock.fileno(), [buffer[:wanted]])
         except OSError:  # it is empty, or aiohttp will find that it has ended
             return 0
-        # aiohttp's parser must count as many bytes, to find the end of the message.
         protocol = cast(asyncio.Protocol, transport.get_protocol())
-        for start in range(0, count, len(_FILLER)):
-            protocol.data_received(_FILLER[: count - start])
-            self._taken += len(body.read_nowait())
+        self._owed = count
+        for start in range(0, count, len(_ZEROS)):
+            protocol.data_received(_ZEROS[: count - start])
+            self._take(body.read_nowait())
         return count
 
     def _set_low_water_mark(self, nbytes: int) -> None:

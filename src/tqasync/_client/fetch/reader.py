@@ -52,19 +52,20 @@ class _Rows(NamedTuple):
         text = f"storage has lost {show_rows(ids, keys)} of partition {self.partition!r} ({cause})"
         return DataLost(f"{text}: clear these rows, or put them again", ids=ids, keys=keys)
 
-    def explain(self, error: Exception) -> Error | None:
-        """The error to raise for an unexpected one, if its cause can be found.
+    def raise_cause_of(self, error: Exception) -> None:
+        """Raise the cause of a failed read, if its error does not name that and it can be found.
 
         Looking for that only now spares every sound read the search.
         """
+        if isinstance(error, Error):
+            return
         if damaged := decoding.rows_with_bad_cells(self.layout, self.cells):
-            return self.lost(damaged, "their sizes make no sense")
+            raise self.lost(damaged, "their sizes make no sense") from error
         if isinstance(error, MemoryError):
-            return Full(
+            raise Full(
                 f"this process has no memory for {self.layout.rows} rows of partition "
                 f"{self.partition!r} ({error}): read fewer at a time"
-            )
-        return None
+            ) from error
 
 
 @dataclass
@@ -141,11 +142,8 @@ class BatchReader:
                 return await self._threads.run(self._build_large, rows, plan, pad)
             finally:
                 self._buffers.release_heap_later()
-        except Error:
-            raise
         except Exception as error:
-            if cause := rows.explain(error):
-                raise cause from error
+            rows.raise_cause_of(error)
             raise
 
     async def fetch(
@@ -164,11 +162,8 @@ class BatchReader:
             else:
                 await self._threads.run(_verify, rows, plan)
             return FetchedRows(partition, layout, row_metadata, column_reads)
-        except Error:
-            raise
         except Exception as error:
-            if cause := rows.explain(error):
-                raise cause from error
+            rows.raise_cause_of(error)
             raise
 
     async def select(
@@ -196,7 +191,8 @@ class BatchReader:
             is_small = sum(column.nbytes for column in column_reads) < _INLINE_BYTES
             return build() if is_small else await self._threads.run(build)
         except MemoryError as error:
-            raise rows.explain(error) or error from error
+            rows.raise_cause_of(error)
+            raise
 
     async def _view(self, column_reads: list[ColumnRead]) -> tuple[list[Read], list[ColumnRead]]:
         """Map the columns that storage can make views of.

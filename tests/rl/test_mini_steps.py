@@ -237,6 +237,14 @@ async def test_a_bad_cost_raises_on_every_rank_until_it_is_corrected(tq, value):
     assert sorted([(await anext(rank))[0]["x"].item() for rank in ranks]) == [0, 1]
 
 
+async def test_a_wait_for_a_misspelt_balance_names_the_field(tq):
+    await tq.put("train", {"input_ids": rows([1, 2])})
+    trainer = stream(tq, fields=["input_ids"], balance="input_id", timeout=0.05)
+    cause = "balance='input_id' is not among `fields`.*did you mean 'input_ids'"
+    with pytest.raises(tqasync.Timeout, match=cause):
+        await anext(trainer)
+
+
 async def test_a_field_that_is_not_read_is_not_taken_for_a_tag(tq, waiting):
     early = await waiting(anext(stream(tq, task="early", balance="y")))
     await put_rows(tq, [1], y=rows([2]))

@@ -84,7 +84,7 @@ class Pipeline:
 
     def consumer(
         self, task, fields, seconds, *, writes=None, feeds=None, rank=None, of="train",
-        tags=None, needs=(), process=None,
+        tags=None, needs=(), process=None, **options,
     ):  # fmt: skip
         """It adds the field `writes` and `tags` to its rows, or makes rows for partition `feeds`.
 
@@ -107,7 +107,7 @@ class Pipeline:
         rank_id, size = rank or (0, None)
         client = self.driver.connect(process or f"7 on host{rank_id}")
         config = wire.TaskConfig(
-            tuple(fields), ROWS, ranked=bool(rank), dp_size=size, totals=tuple(needs)
+            tuple(fields), ROWS, ranked=bool(rank), dp_size=size, totals=tuple(needs), **options
         )
         stream = client.join((of, task, 0), config, rank_id=(rank_id, 0), prefetch=0)
         self._actors[client] = act()

@@ -353,6 +353,13 @@ def test_a_tag_that_no_row_has_is_named(needs, reason):
     ]
 
 
+def test_a_balance_that_was_taken_for_a_tag_is_named_with_the_field_that_it_resembles():
+    pipeline = with_rows("update")
+    pipeline.consumer("update", ["ids"], 3, balance_tag="idss")
+    [finding] = pipeline.diagnosis(10)
+    assert finding.endswith("lack: did you mean balance='ids'?")
+
+
 def test_a_tag_whose_writer_is_at_its_first_step_is_not_called_misspelt():
     assert tagging(1, 50, needs=["lengths"], tags={"lengths": 1}).blamed(20) == [
         ("slow_task", "score")

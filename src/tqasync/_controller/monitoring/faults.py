@@ -266,6 +266,10 @@ def _misnamed_tag(
     for tag in (name for name in task.tags if name not in seen):
         if close := explain.closest(tag, others, strict=not overdue):
             reason = f"did you mean {close!r}?"
+        elif tag == task.config.balance_tag and (
+            field := explain.closest(tag, list(task.config.fields), strict=not overdue)
+        ):
+            reason = f"did you mean balance={show_field(field)}?"
         elif not overdue or partition.unknown(task.config.fields):  # whose writer may add the tag
             continue
         elif tag in partition.schema.fields:

@@ -74,6 +74,7 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
     if partition.table.rows and (unknown := partition.unknown(task.config.fields)):
         hints = (suggest_field(partition, task, name) for name in unknown)
         reasons += filter(None, [describe_fields(partition), *hints])
+    reasons += filter(None, [describe_balance_tag(partition, task)])
     reasons.append(supply or _describe_seal(partition))
     return "; ".join(reasons)
 
@@ -154,6 +155,20 @@ def suggest_field(
     unread = [field for field in partition.schema.fields if field not in task.config.fields]
     close = closest(name, unread, strict=strict)
     return f"did you mean {show_field(close)}?" if close else None
+
+
+def describe_balance_tag(partition: Partition, task: Task) -> str | None:
+    """Say that `balance` was taken for a tag, if no row has that: a field may have been meant."""
+    tag, table = task.config.balance_tag, partition.table
+    if tag is None or not 0 < task.count(WAITING) == table.rows:
+        return None
+    if partition.tagged(table.live(), [tag]).any():
+        return None
+    close = closest(tag, list(task.config.fields), strict=False)
+    hint = (
+        f"did you mean {show_field(close)}?" if close else "name a ragged field, or write the tag"
+    )
+    return f"balance={tag!r} is not among `fields`, so it names a tag, which no row has: {hint}"
 
 
 def closest(name: str, names: list[str], *, strict: bool) -> str | None:
@@ -263,10 +278,11 @@ def stranded(partition: Partition, task: Task) -> NotFound | None:
             ids=ids,
             keys=keys,
         )
+    remedy = "update them, or have the stage that skips rows call clear(meta) on them"
     return NotFound(
         f"{partition} is sealed and no other task is at work, but {len(ids)} rows lack "
-        f"{what}, which {task} reads: {show_rows(ids, keys)}; update them, or have "
-        "the stage that skips rows call clear(meta) on them",
+        f"{what}, which {task} reads: {show_rows(ids, keys)}; "
+        f"{describe_balance_tag(partition, task) or remedy}",
         ids=ids,
         keys=keys,
     )

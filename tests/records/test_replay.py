@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 from tensordict import TensorDict, lazy_stack
 
 import tqasync
+from tests.durable.controllers import restartable
 from tests.records.recording import put_every_kind, put_numbers, recorded, replayed, snapshot
 from tqasync import ConfigError, NotFound, Rank
 
@@ -107,6 +109,58 @@ async def test_a_stream_that_outlives_a_restore_goes_on_in_the_same_record(tq, t
     await tq.restore(tmp_path / "saved", replace=True)
     seen += [snapshot(*item) async for item in stream]
     assert [meta.step for _, meta in seen] == [0, 1, 0, 1, 2]
+    assert replayed(tmp_path / "record") == seen
+
+
+@pytest.mark.parametrize("connects_first", [True, False])
+async def test_a_new_queue_goes_on_in_the_same_record_once_it_is_restored(
+    tq, tmp_path, connects_first
+):
+    await put_numbers(tq, 6)
+    async with tq.stream("p", record=tmp_path / "record", **STREAM) as stream:
+        await tq.checkpoint(tmp_path / "saved")
+        seen = [snapshot(*await anext(stream)) for _ in range(2)]
+    async with tqasync.open() as new, AsyncExitStack() as stack:
+        if not connects_first:
+            await new.restore(tmp_path / "saved")
+        trainer = await stack.enter_async_context(tqasync.connect(new.address))
+        if connects_first:
+            await new.restore(tmp_path / "saved")
+        seen += await recorded(trainer, tmp_path / "record")
+    assert [meta.step for _, meta in seen] == [0, 1, 0, 1, 2]
+    assert replayed(tmp_path / "record") == seen
+
+
+async def test_a_new_queue_goes_on_in_the_same_record_from_a_loaded_state(tq, tmp_path):
+    await put_numbers(tq, 4)
+    arguments = STREAM | {"rank": Rank(0, 1)}
+    async with tq.stream("p", record=tmp_path, **arguments) as stream:
+        seen, state = [snapshot(*await anext(stream))], stream.state_dict()
+    async with tqasync.open() as new:
+        await put_numbers(new, 4)
+        stream = new.stream("p", record=tmp_path, **arguments)
+        await stream.load_state_dict(state)
+        seen += [snapshot(*item) async for item in stream]
+        seen += await recorded(new, tmp_path, epoch=1, **arguments)
+    assert [meta.step for _, meta in seen] == [0, 1, 0, 1]
+    assert replayed(tmp_path) == seen
+
+
+async def test_a_record_goes_on_across_restarts_of_a_restored_controller(tq, tmp_path):
+    await put_numbers(tq, 8)
+    await tq.checkpoint(tmp_path / "saved")
+    arguments = STREAM | {"record": tmp_path / "record", "passes": 2, "rank": Rank(0, 1)}
+    seen = [snapshot(*item) async for item in tq.stream("p", **arguments)]
+    with restartable(tmp_path) as controller:
+        async with tqasync.connect(controller.address) as new:
+            await new.restore(tmp_path / "saved")
+        controller.restart()
+        async with tqasync.connect(controller.address) as new:
+            stream = new.stream("p", **arguments)
+            seen += [snapshot(*await anext(stream)) for _ in range(3)]
+            controller.restart()
+            seen += [snapshot(*item) async for item in stream]
+    assert [meta.step for _, meta in seen] == [0, 0, 1, 1, 2, 2, 3, 3] * 2
     assert replayed(tmp_path / "record") == seen
 
 

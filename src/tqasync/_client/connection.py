@@ -130,6 +130,7 @@ class Connection:
         self.new_id = itertools.count(1).__next__
         self.run = 0
         self.replaced_at = 0  # as in `Restored`
+        self.is_restored = False  # as in `Welcome`
         self._pid = os.getpid()
         self._closing = False
         self._settings = settings
@@ -425,6 +426,7 @@ class Connection:
 
     def _set_lineage(self, news: wire.Welcome | wire.Restored) -> None:
         self.lineage, self.origin = news.lineage, f"{self.welcome.queue}.{news.lineage}"
+        self.is_restored = isinstance(news, wire.Restored) or news.is_restored
         before, self.replaced_at = self.replaced_at, news.replaced_at
         if before < self.replaced_at:
             for listener in list(self.listeners.values()):

@@ -153,7 +153,12 @@ class ControllerDriver:
 
         async def exchange() -> None:
             ledger = self._machine.ledger
-            greeting = replace(welcome, lineage=ledger.lineage, replaced_at=ledger.replaced_at)
+            greeting = replace(
+                welcome,
+                lineage=ledger.lineage,
+                replaced_at=ledger.replaced_at,
+                is_restored=ledger.is_restored,
+            )
             socket.send(msgpack.encode(greeting))
             if await channel.exchange(socket, partial(self._receive, session)):
                 grace.shorten(grace.least)

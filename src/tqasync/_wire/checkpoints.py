@@ -62,7 +62,7 @@ class Restore(RpcRequest[Done], tag="Restore", frozen=True):
 
 
 class Restored(Message, tag="Restored", frozen=True):
-    """Row ids have begun anew, so no earlier meta names a row. Answered by `CaughtUp`."""
+    """The queue has loaded a checkpoint. No meta of an earlier lineage names a row."""
 
     lineage: int
     replaced_at: int = 0

@@ -55,6 +55,7 @@ class Welcome(WireStruct, tag="Welcome", frozen=True):
     outage_timeout: float = 3.0  # how long to reconnect, if there will be no restart
     process_id: ProcessId | None = None
     replaced_at: int = 0  # as in `Restored`
+    is_restored: bool = False  # whether the queue has ever loaded a checkpoint
 
 
 class Refusal(WireStruct, tag="Refusal", frozen=True):

@@ -62,7 +62,7 @@ class Part(NamedTuple):
 
 
 class Origin(Struct, frozen=True):
-    """What all the streams of a record have in common."""
+    """What a stream has read. Within a record only the queue changes, as a job resumes."""
 
     queue: str = field(name="queue")
     task: str = field(name="task")
@@ -70,12 +70,10 @@ class Origin(Struct, frozen=True):
     dp_size: int | None = field(name="dp_size")
 
     def differs_from(self, other: "Origin") -> str | None:
-        """Say what this origin has that the other has not, or None if they are equal."""
-        if self.queue != other.queue:
-            return "another queue"
+        """Say what this origin has that the other has not, if anything but its queue."""
         if self.task != other.task:
             return f"task {self.task!r}"
-        if self == other:
+        if (self.ranked, self.dp_size) == (other.ranked, other.dp_size):
             return None
         return f"ranks with dp_size={self.dp_size}" if self.ranked else "consumers without a rank"
 
@@ -87,7 +85,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     stream: str = field(name="stream")
     origin: Origin = field(name="origin")
     resumed: bool = field(name="resumed")
-    """Whether it began at a loaded state, or at a restore."""
+    """Whether it began at a loaded state, or at a restore. Only such a one brings a new queue."""
 
     parts: int | None = field(name="parts", default=None)
     """How many files it wrote. None until it has closed."""

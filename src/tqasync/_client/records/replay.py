@@ -161,13 +161,8 @@ def _streams_of(folder: Folder, rank: Rank | None) -> list[_RecordedStream]:
             f"{folder.safe_url} holds no record: name the folder that `record=` was given"
         )
     written = [stream for stream in listed if not stream.is_empty] or listed[-1:]
+    _check_one_job(written, listed)
     origin = written[0].manifest.origin
-    for stream in written:
-        if other := stream.manifest.origin.differs_from(origin):
-            raise ConfigError(
-                f"{folder} mixes two jobs, since stream {stream.id} is of {other}: move the files "
-                "of each job to a folder of their own"
-            )
     dp_ranks = sorted({stream.id.dp_rank for stream in listed})
     if rank is None:
         if (origin.dp_size or len(dp_ranks)) > 1:
@@ -190,3 +185,20 @@ def _streams_of(folder: Folder, rank: Rank | None) -> list[_RecordedStream]:
     for stream in own:
         stream.check_parts()
     return [stream for stream in own if not stream.is_empty]
+
+
+def _check_one_job(written: list[_RecordedStream], listed: list[_RecordedStream]) -> None:
+    """Refuse written streams of several tasks, or of several queues that resumed nothing."""
+    resuming = {stream.manifest.origin.queue for stream in listed if stream.manifest.resumed}
+    first_queue = None
+    for stream in written:
+        origin = stream.manifest.origin
+        other = origin.differs_from(written[0].manifest.origin)
+        if origin.queue not in resuming:
+            first_queue = first_queue or origin.queue
+            other = other or ("another queue" if origin.queue != first_queue else None)
+        if other:
+            raise ConfigError(
+                f"{stream.folder} mixes two jobs, since stream {stream.id} is of {other}: move the "
+                "files of each job to a folder of their own"
+            )

@@ -197,7 +197,10 @@ class Recorder:
         from tqasync._client.records.writer import RecordWriter  # pyarrow takes a while to load
 
         pad = b"".join(ObjectCodec(allow_pickle=False).encode(self._options.fillers))
-        writer = RecordWriter(self._folder, self._origin, self._rank_id, pad, resumed=resumed)
+        is_restored = self._client.connection.is_restored
+        writer = RecordWriter(
+            self._folder, self._origin, self._rank_id, pad, resumed=resumed, is_restored=is_restored
+        )
         self._is_open = True
         self._report_progress()
         while steps := self._next_part():

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDict
 
+from tqasync import _wire as wire
 from tqasync._async.tasks import LazyAwaitable
 from tqasync._client.context import ClientContext, is_failure
 from tqasync._client.fetch.device import DeviceMover
@@ -263,7 +264,13 @@ class Stream:
         client = await self._connect()
         if self._locate:
             self._options = await self._locate(client, self._options)
-        return self._add_consumer(client)
+        if self._options.record is not None:  # which must know of a restore by another client
+            await client.connection.request(self._options.timeout, wire.Ping)
+        consumer = self._add_consumer(client)
+        if self._closed:  # by another task, meanwhile
+            await consumer.leave()
+            await self._close_record()
+        return consumer
 
     def _add_consumer(self, client: ClientContext) -> Consumer:
         """Create a consumer, in place of any that a restore has ended."""

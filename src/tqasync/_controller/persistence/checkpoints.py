@@ -222,20 +222,18 @@ class CheckpointHandler:
         ]
         for name in names:
             schedulers.forget(name)
-        reuses_ids = ledger.next_row > 0
-        ledger.lineage += reuses_ids
+        ledger.lineage += ledger.next_row > 0  # since the checkpoint brings those ids again
         self._load(saved)
         for join in rejoin:
             join()
-        if reuses_ids:
-            for session in self._sessions.values():
-                session.send(wire.Restored(ledger.lineage, ledger.replaced_at))
+        for session in self._sessions.values():
+            session.send(wire.Restored(ledger.lineage, ledger.replaced_at))
 
     def _load(self, saved: Snapshot) -> None:
         """Load a checkpoint, whose partitions hold no rows here and have no schedulers."""
         ledger = self._ledger
         restore.load(ledger, saved)
-        ledger.reloaded = True
+        ledger.reloaded = ledger.is_restored = True
         partitions = [ledger.partitions[each.name] for each in saved.partitions]
         sampler_replay = restore.SamplerReplay(ledger, self._schedulers)
         sampler_replay.begin(saved)

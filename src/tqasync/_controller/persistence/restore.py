@@ -44,6 +44,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
     ledger.replaced_at = max(ledger.replaced_at, saved.replaced_at)
     ledger.abandoned_versions |= saved.abandoned_versions
     ledger.last_restore = saved.last_restore
+    ledger.is_restored |= saved.is_restored
     ledger.sessions |= saved.sessions
     ledger.evictions |= saved.evictions
     # Not merged, since a checkpoint may bring steps that were fenced since.

@@ -194,6 +194,7 @@ class Snapshot(Saved, frozen=True):
     abandoned_versions: dict[str, int] = field(name="abandoned_versions", default_factory=dict)
     last_restore: LastRestore | None = field(name="last_restore", default=None)
     forgotten_fence: int = field(name="forgotten_fence", default=-1)
+    is_restored: bool = field(name="is_restored", default=False)
 
     @property
     def extents(self) -> list[int]:

@@ -58,6 +58,8 @@ class Ledger:
         """By partition, the highest version from which such a restore has taken it back."""
 
         self.last_restore: LastRestore | None = None
+        self.is_restored = False
+        """Whether it has ever loaded a checkpoint."""
 
         self.sessions: dict[str, str] = {}
         """Each client's process."""

@@ -151,6 +151,7 @@ def _check_group(group: GroupRecord, next_row: int) -> None:
     fits = group.size is None or group.size >= len(group.ids)
     _require("the groups", ordered and aged and fits and 0 <= (group.admitted or 0) < 2**63)
     _require("the groups' reserves", 0 <= group.reserved < 2**60)
+    _require("the groups' blobs", 0 <= group.pinned_blob < 2**32)
     _require("the prompts", not group.prompt or all(0 <= id < next_row for id in group.prompt.ids))
 
 

@@ -20,7 +20,7 @@ NOT_BY_NAME = {
         "usage", "bookkeeping", "readers", "table", "coverage", "ids_by_key", "rate_limits",
     },
     snapshot.SavedGroups: {
-        "with_prompt", "filtered", "backdated", "prompt_sources", "to_review", "awaited_filtered",
+        "with_prompt", "filtered", "changed", "prompt_sources", "to_review", "awaited_filtered",
     },
     snapshot.SavedTask: {
         "table", "unstarted", "cohorts", "member_records", "rank_holders", "changes", "_counts",

@@ -332,3 +332,28 @@ async def test_a_resumed_rollout_overtakes_a_prefetched_step(tq, trainer):
         with pytest.raises(Timeout, match="group 'resumed', of version 0"):
             await anext(trainer)
     assert await take(trainer) == [0, 0]
+
+
+async def test_a_resumed_rollout_that_does_not_fit_is_retried_and_pushes_no_group_out(tq, trainer):
+    await put_prompts(tq, 1)
+    prompts, tags = prompt_stream(tq, max_unacked=1, max_deliveries=1), rewards(0, 1)
+    await roll_out(tq, "old", [7, 7], tags=tags)
+    await tq.set_version("train", 1)
+    async with tq.group("train", "resumed", consumes=(await anext(prompts))[1]) as group:
+        await group.put({"x": [0, 0]}, tags=tags, version=0)
+    assert await take(trainer) == [7, 7]
+    await tq.set_version("train", 2)
+    assert await roll_out_next(tq, prompts, tags=tags) == 0
+    assert await take(trainer) == [0, 0]
+    await assert_done(tq, prompts)
+
+
+async def test_the_wait_for_admission_names_the_version_that_a_trainer_has_skipped(tq, trainer):
+    for key in range(2):
+        await roll_out(tq, key, [key, key], tags=rewards(0, 1))
+        await take(trainer)
+    with pytest.raises(Timeout, match=r"call set_version\('train', 2\)"):
+        await roll_out(tq, 2, [2, 2], timeout=0)
+    await tq.set_version("train", 2)
+    for key in range(2):
+        await roll_out(tq, key, [key, key], timeout=0)

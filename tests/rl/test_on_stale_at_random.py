@@ -15,7 +15,8 @@ PROMPTS = 20
 class Job:
     """A whole job on one state machine. Each public method is one client's next action."""
 
-    def __init__(self, on_stale, seed):
+    def __init__(self, on_stale, seed, *, resumed=0.0):
+        self.resumed = resumed  # the share of rollouts with rows of an earlier version
         self.rng = rng = random.Random(seed)
         self.driver = new_driver()
         self.client = client = self.driver.connect()
@@ -75,7 +76,10 @@ class Job:
         admitted, prompt, lease = self.running.pop(index)
         complete, uniform = self.rng.random() < 0.9, self.rng.random() < 0.15
         tags = [{"reward": 0}, {"reward": int(not uniform)}]
-        put(self.client, [1, 1], tags=tags, grouping=admitted.group, version=admitted.version)
+        version = admitted.version
+        if self.resumed and self.rng.random() < self.resumed:
+            version = max(version - self.rng.randint(0, self.staleness), 0)
+        put(self.client, [1, 1], tags=tags, grouping=admitted.group, version=version)
         self.prompts.give_up(lease, lease.ids)
         self.client.call(wire.CloseGroup, admitted.id, complete)
         if complete and uniform:
@@ -128,6 +132,10 @@ class Job:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_group_goes_stale_while_the_version_rises_by_one_for_each_b_groups(seed):
     assert not Job("wait", seed).run()["stale"]
+
+
+def test_no_prompt_is_lost_under_wait_though_resumed_groups_go_stale():
+    assert sum(Job("wait", seed, resumed=0.5).run()["stale"] for seed in SEEDS) > 0
 
 
 def test_every_prompt_is_trained_on_once_or_filtered_out_though_groups_go_stale():

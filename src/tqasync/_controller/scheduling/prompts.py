@@ -9,6 +9,8 @@
     is in a partition that is sealed, and so takes no retry    done
     is in a partition that is deleted, or sealed by an error   delivered again
 
+Under `"wait"` the same goes for the few groups whose older rows `expiry.py` has no room for.
+
 At the end of the data the prompts' stream waits for the trainer, the trainer for a full step, and
 the seal for the stream. So once only held prompts are left, the partition *drains*: its tasks get
 their short last steps without a seal. A consumer may also ack its last step only after its
@@ -21,6 +23,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tqasync import _wire as wire
+from tqasync._controller.scheduling.expiry import fits
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
@@ -84,25 +87,25 @@ class PromptHandler:
     def hold(
         self, session: Session, partition: Partition, group: GroupRecord, lease_ref: wire.LeaseRef
     ) -> None:
-        """Hold the prompt of a group that is being completed. Call this before it is consumed."""
-        if not partition.retries or group.oldest is None or lease_ref.only_padding:
+        """Hold a finished group's prompt, if it may be retried. Call this before it is consumed."""
+        declared = partition.schema.declared
+        if declared.on_stale not in ("retry", "wait") or lease_ref.only_padding:
+            return
+        if group.oldest is None:
+            return
+        age = 0 if group.admitted is None else group.admitted - group.oldest
+        if was_stale := age > (declared.max_staleness or 0):
+            session.send(wire.Notice(_describe_stale_start(partition, group)))
+        if not partition.retries and (age <= 0 or was_stale or fits(partition, group)):
             return
         if (source := self._find(lease_ref.task)) is None or _obstacle(source, lease_ref.stream):
-            return  # the group was opened before "retry" was declared
+            return  # which `check` has refused, if "retry" was declared in time
         key, positions = group.key if group.size else None, list(lease_ref.positions)
         self._ledger.apply(
             facts.PromptHeld(
                 partition.name, group.id, key, lease_ref.task, lease_ref.step, positions
             )
         )
-        staleness = partition.schema.declared.max_staleness or 0
-        if group.admitted is not None and group.oldest < group.admitted - staleness:
-            text = (
-                f"group {group.key!r} of {partition} has rows of version {group.oldest}, which "
-                f"were stale when it was admitted at version {group.admitted}: start a retried "
-                "rollout afresh, or its prompt is delivered again and again"
-            )
-            session.send(wire.Notice(text))
 
     # Settling
 
@@ -180,6 +183,15 @@ class PromptHandler:
         if holds_a_step:
             self._settle(partition, partition.groups.with_prompt.values(), retry=False)
         return holds_a_step
+
+
+def _describe_stale_start(partition: Partition, group: GroupRecord) -> str:
+    outcome = "delivered again and again" if partition.retries else "never trained on"
+    return (
+        f"group {group.key!r} of {partition} has rows of version {group.oldest}, which were stale "
+        f"when it was admitted at version {group.admitted}: start such a rollout afresh, or its "
+        f"prompt is {outcome}"
+    )
 
 
 def _obstacle(scheduler: TaskScheduler, stream: str) -> str | None:

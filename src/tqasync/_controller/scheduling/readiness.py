@@ -286,6 +286,7 @@ class ReadinessTracker:
         groups = [group for group in groups if group.live and (group.complete or group.broken)]
         if not groups:
             return
+        self._partition.groups.note_changed(groups)
         ids, sizes = _rows_of(groups), [len(group.ids) for group in groups]
         starts = np.cumsum([0, *sizes[:-1]])
 

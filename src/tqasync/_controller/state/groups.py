@@ -10,6 +10,7 @@ from tqasync._wire import GroupKey, LeaseRef, TaskKey
 
 _MAX_DROPPED_KEYS = 100_000
 _MAX_EMPTIED = 10_000
+_SPARE_CHANGES = 1024
 
 
 class GroupOwner(Struct, frozen=True, array_like=True, gc=False):
@@ -66,7 +67,12 @@ class GroupRecord(Struct, eq=False):
 
     @property
     def version(self) -> int:
-        """The version by which it goes stale. A running group may yet get rows of its own."""
+        """The version by which steps are planned for it under `on_stale="wait"`.
+
+        A running group may yet get rows of its admission's. One with a held prompt may go stale.
+        """
+        if self.prompt and self.admitted is not None:
+            return self.admitted
         if self.complete or self.admitted is None:
             return self.oldest or 0
         return self.admitted if self.oldest is None else min(self.admitted, self.oldest)
@@ -104,16 +110,25 @@ class GroupRegistry:
         """Groups that a task has filtered out, while they have rows."""
 
         # Derived:
-        self.backdated = 0  # how often a group has got rows that are older than itself
         self.prompt_sources: set[TaskKey] = set()  # whose streams expect retries
 
         # Work lists, of `scheduling/prompts.py` and `scheduling/filtering.py`:
         self.to_review: dict[int, GroupRecord] = {}
         self.awaited_filtered: dict[GroupRecord, None] = {}
 
+        self.changed: set[GroupRecord] | None = None
+        """The work list of an `ExpiryPlanner`, while there is one that keeps up with it."""
+
     @property
     def slots_taken(self) -> int:
         return len(self.waiting) + len(self.started)
+
+    def note_changed(self, groups: Iterable[GroupRecord]) -> None:
+        """Note that these groups' stage, version or readiness may have changed."""
+        if self.changed is not None:
+            self.changed.update(groups)
+            if len(self.changed) > len(self.waiting) + _SPARE_CHANGES:
+                self.changed = None
 
     def create(self, key: GroupKey, size: int | None) -> GroupRecord:
         self.last_id += 1
@@ -124,13 +139,12 @@ class GroupRegistry:
             self.sized[key] = group
         self.filling.add(group)
         self.waiting.add(group)
+        self.note_changed([group])
         return group
 
     def add_row(self, group: GroupRecord, id: int, version: int) -> None:
         if not group.live and group.size:
             self.emptied.pop(group.key, None)
-        if version < (group.admitted or group.oldest or 0):
-            self.backdated += 1
         group.ids.append(id)
         group.live += 1
         group.oldest = version if group.oldest is None else min(group.oldest, version)
@@ -146,6 +160,7 @@ class GroupRegistry:
         group.broken = True
         self.filling.discard(group)
         self.waiting.discard(group)
+        self.note_changed([group])
         self.conclude([group])
 
     def conclude(self, groups: Iterable[GroupRecord]) -> None:
@@ -183,7 +198,7 @@ class GroupRegistry:
         running = set(self.running.values())
         self.sized, self.filling, self.waiting = {}, self.filling & running, self.waiting & running
         self.conclude(self.with_prompt.values())
-        self.filtered, self.awaited_filtered = set(), {}
+        self.filtered, self.awaited_filtered, self.changed = set(), {}, None
         self.dropped.clear()
         self.emptied.clear()
         return work
@@ -199,6 +214,7 @@ class GroupRegistry:
             self.filtered.discard(group)
         if group.complete and not group.live:
             self.waiting.discard(group)
+            self.note_changed([group])
             if self.sized.get(group.key) is group:
                 del self.sized[group.key]
         elif not group.live and self.sized.get(group.key) is group:
@@ -209,6 +225,7 @@ class GroupRegistry:
     def start(self, groups: set[GroupRecord]) -> None:
         self.waiting -= groups
         self.started |= groups
+        self.note_changed(groups)
 
     def free_started(self, count: int | None = None) -> None:
         """Free the admission slots of all started groups, or of so many, finished ones first.
@@ -226,11 +243,13 @@ class GroupRegistry:
         self.repeats += sum(not group.broken for group in groups - self.started - self.waiting)
         self.started -= groups
         self.waiting |= {group for group in groups if group.live and not group.broken}
+        self.note_changed(groups)
 
     def free_slots(self, groups: set[GroupRecord]) -> None:
         """Free the admission slots of these groups."""
         self.waiting -= groups
         self.started -= groups
+        self.note_changed(groups)
 
 
 def _empty_in_slices(sized: dict[GroupKey, GroupRecord], *others: set[GroupRecord]) -> SlicedWork:

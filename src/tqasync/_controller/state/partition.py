@@ -399,7 +399,6 @@ class Partition:
             versions[slots] = fact.version
             for group in (groups := self.groups_at(slots)):
                 group.oldest = int(versions[table.slots_of(np.array(group.ids))].min())
-            self.groups.backdated += len(groups)
             self.groups.review(groups)
             self.regroup(groups)
         ids = table.ids[slots]
@@ -432,6 +431,7 @@ class Partition:
     def regroup(self, groups: Iterable[GroupRecord]) -> None:
         """Have every task look at these groups again."""
         changed = dict.fromkeys(groups)
+        self.groups.note_changed(changed)
         for task in self.tasks.values():
             if task.changes:
                 task.changes.regrouped.update(changed)

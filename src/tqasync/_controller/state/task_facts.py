@@ -285,7 +285,8 @@ def settle_rows(
         task.dropped[reason] += len(ids)
         partition.note_dropped(slots, DropInfo(task.key[1], reason, error), task.key[2])
         _note_dropped_groups(partition, task, slots, reason)
-    if partition.schema.declared.on_stale == "retry" and partition.is_trainer(task):
+    may_hold_prompts = partition.groups.with_prompt or partition.schema.declared.on_stale == "retry"
+    if may_hold_prompts and partition.is_trainer(task):
         groups = sorted(partition.groups_at(slots), key=lambda group: group.id)
         (partition.groups.review if reason == "stale" else partition.groups.conclude)(groups)
     task.set_state(slots, SETTLED)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
+import torch
 from msgspec import Struct
 
 from tqasync import _checks as checks
@@ -52,6 +53,8 @@ class WriteRequest(Struct):
     caller: wire.Caller | None = None
     shared: list[SharedFields] | None = None  # their `columns` have one row, which stands for all
     shared_values: list[wire.SharedValues] | None = None  # those of the commit that is being sent
+    origin_step: int | None = None  # the step in which `origin` yielded the rows
+    lineage: int | None = None  # of the work that made the rows, where that is known
 
     def share(self, columns: dict[str, Any], fields: SharedFields) -> None:
         """Give every row the values of these columns of one row."""
@@ -60,9 +63,6 @@ class WriteRequest(Struct):
             self.columns, self.encoded = self.columns | columns, None
             if self.rows > 1 or fields.of_group:
                 self.shared = [*(self.shared or ()), fields]
-
-    origin_step: int | None = None  # the step in which `origin` yielded the rows
-    lineage: int | None = None  # of the work that made the rows, where that is known
 
 
 def declared_types(
@@ -146,7 +146,10 @@ def put_request(
 def _checked_versions(version: Any, rows: int) -> int | list[int]:
     """Check the version of a put's rows, or that of each. Equal ones come back as one."""
     if type(version) is not int and hasattr(version, "tolist"):
-        version = version.tolist()
+        is_scalar = (
+            isinstance(version, torch.Tensor) and version.numel() == 1
+        )  # as from a broadcast
+        version = version.item() if is_scalar else version.tolist()
     if (
         type(version) is int
         or not isinstance(version, Sequence)

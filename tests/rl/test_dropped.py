@@ -227,6 +227,32 @@ async def test_dropped_rows_give_way_to_any_write(write):
         assert status.bytes <= (capacity or status.capacity)
 
 
+@pytest.mark.parametrize("size", [150 * KB, 300 * KB])
+async def test_a_reserve_takes_the_room_of_dropped_rows_only_as_it_is_used(size):
+    async with tqasync.open(capacity=1000 * KB) as tq:
+        await tq.declare("train", keep_dropped=100)
+        for value in range(5):
+            await fail_group(tq, payload(value, 190 * KB))
+        async with tq.group("other", "g", reserve=900 * KB) as group:
+            assert len(await dropped(tq)) == 5
+            await group.put(payload(9, size))
+            assert len(await dropped(tq)) == 5 - size // (150 * KB)
+            assert (await tq.status()).bytes <= 1000 * KB
+
+
+async def test_find_warns_once_of_rows_that_have_given_way(caplog):
+    async with tqasync.open(capacity=1000 * KB) as tq:
+        await tq.declare("train", keep_dropped=4)
+        for value in range(5):
+            await fail_group(tq, payload(value, 190 * KB))
+        assert [value for value, _ in await dropped(tq, limit=2)] == [1, 2]
+        assert not caplog.records
+        await tq.put("other", payload(9, 700 * KB))
+        assert await dropped(tq) == await dropped(tq) != []
+        [warning] = caplog.messages
+        assert "keep_dropped=4, but keeps 1 row: writes have taken the room of 3 more" in warning
+
+
 async def test_a_checkpoint_holds_dropped_rows(tq, tmp_path):
     await tq.declare("train", tasks=["update", "score"], keep_dropped=4)
     await fail_group(tq, {"x": [0]}, keys=["k"])

@@ -1,6 +1,7 @@
 """Answers the requests that look up rows, and change nothing durable."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 from msgspec import msgpack
@@ -21,7 +22,7 @@ _FEW_ROWS = 1024  # up to which looking at a repeated row again is quicker than 
 def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     partition = ledger.partitions.get(request.partition)
     if request.dropped:
-        return _find_dropped(partition, request, ledger.lineage)
+        return _find_dropped(partition, session, request, ledger.lineage)
     known = partition.ids_of(request.keys or ()) if partition else {}
     if missing := [key for key in request.keys or () if key not in known]:
         raise NotFound(
@@ -42,13 +43,17 @@ def find(ledger: Ledger, session: Session, request: wire.Find) -> wire.Found:
     return wire.Found(request.id, partition.row_metadata(slots), fields, lineage=ledger.lineage)
 
 
-def _find_dropped(partition: Partition | None, request: wire.Find, lineage: int) -> wire.Found:
+def _find_dropped(
+    partition: Partition | None, session: Session, request: wire.Find, lineage: int
+) -> wire.Found:
     if partition is None or not partition.schema.declared.keep_dropped:
         raise ConfigError(
             f"partition {request.partition!r} keeps no dropped rows: call "
             f"declare({request.partition!r}, keep_dropped=N) before any is dropped"
         )
-    ids = np.fromiter(partition.dropped, np.int64)
+    _warn_if_trimmed(partition, session)
+    is_filtered = request.where or request.lost or (request.keys, request.fields) != (None, None)
+    ids = np.fromiter(islice(partition.dropped, None if is_filtered else request.limit), np.int64)
     ascending = np.sort(ids)
     copies = partition.copies_of(ascending)
     table = table_of(copies, partition.table)
@@ -67,6 +72,19 @@ def _find_dropped(partition: Partition | None, request: wire.Find, lineage: int)
     drops = [partition.dropped[id].drop for id in ascending[slots].tolist()]
     row_metadata = metadata_of([copies[slot] for slot in slots])
     return wire.Found(request.id, row_metadata, fields, drops, lineage)
+
+
+def _warn_if_trimmed(partition: Partition, session: Session) -> None:
+    """Tell a caller who gets fewer rows than `keep_dropped` that writes took the room of others."""
+    dropped, wanted = partition.dropped, partition.schema.declared.keep_dropped or 0
+    if dropped.trimmed and len(dropped) < wanted:
+        text = (
+            f"{partition} has keep_dropped={wanted:,}, but keeps {show_count(len(dropped), 'row')}"
+            f": writes have taken the room of {dropped.trimmed:,} more. To keep them, raise "
+            "`capacity`, or keep producers from filling it, as `groups_per_version` does"
+        )
+        session.send(wire.Notice(text))
+        dropped.trimmed = 0
 
 
 def _filter(

@@ -203,7 +203,6 @@ def check_group(ledger: Ledger, request: wire.OpenGroup | wire.DropGroup) -> Non
     check_group_keys(ledger.limits, [request.key])
     if isinstance(request, wire.OpenGroup):
         check_number("a group's reserve", request.reserve)
-    if isinstance(request, wire.OpenGroup):
         check_seconds("deadline", request.deadline)
 
 

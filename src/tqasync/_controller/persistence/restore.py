@@ -92,7 +92,7 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
     for group in partition.groups.running.values():
         renumber(cell := np.array([[group.pinned_blob, 0, 0, 0]], np.uint32))
         group.pinned_blob = int(cell[0, BLOB])
-        partition.usage.reserve(group.reserved)
+        partition.usage.reserve_unclaimed(group.reserved)
     _load_rows(partition, saved, groups)
     for task in saved.tasks:
         for step in task.steps:

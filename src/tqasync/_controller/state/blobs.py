@@ -25,6 +25,9 @@ class Usage:
     dropped: int = 0
     """What only the records of dropped rows take. It gives way to any write, so is not `held`."""
 
+    unclaimed: int = 0
+    """The part of `reserved` that is the `reserve` of groups, and that no put is using yet."""
+
     @property
     def stored(self) -> int:
         return self.held + self.dropped
@@ -38,6 +41,12 @@ class Usage:
         self.reserved += nbytes
         if self.parent:
             self.parent.reserved += nbytes
+
+    def reserve_unclaimed(self, nbytes: int) -> None:
+        self.reserve(nbytes)
+        self.unclaimed += nbytes
+        if self.parent:
+            self.parent.unclaimed += nbytes
 
     def hold_dropped(self, nbytes: int) -> None:
         self.dropped += nbytes

@@ -77,6 +77,8 @@ class DroppedRows(OrderedDict[int, DroppedRow]):
         self._blobs = blobs
         self._usage = usage
         self._bookkeeping = bookkeeping
+        self.trimmed = 0
+        """How many have given way to writes since a `find` last warned of that. Not durable."""
 
     # Changing
 
@@ -118,6 +120,7 @@ class DroppedRows(OrderedDict[int, DroppedRow]):
 
     def forget_all(self) -> None:
         self.forget(list(self))
+        self.trimmed = 0
 
     def take_back(self, task: wire.TaskKey) -> None:
         """Forget a task's drops of rows that the table still has, since it will get them again."""

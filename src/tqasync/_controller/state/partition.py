@@ -417,7 +417,7 @@ class Partition:
 
     def reserve_for(self, group: GroupRecord, nbytes: int) -> None:
         """Set the room that an open group has reserved."""
-        self.usage.reserve(nbytes - group.reserved)
+        self.usage.reserve_unclaimed(nbytes - group.reserved)
         group.reserved = nbytes
 
     def _pin_for(self, group: GroupRecord, blob: int) -> None:

@@ -169,10 +169,10 @@ class CapacityLimiter:
 
     def shortfall(self, partition: Partition, nbytes: int) -> int:
         """By how much these bytes exceed the queue's capacity; 0 if they exceed the partition's."""
-        return nbytes - self._room if self._short_of(partition, nbytes) is self._ledger.usage else 0
+        return nbytes - self.room if self._short_of(partition, nbytes) is self._ledger.usage else 0
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         """The bytes that the queue has free. They are negative while it is over its capacity."""
         return self.capacity - self._ledger.usage.held - self._ledger.usage.reserved
 
@@ -195,7 +195,7 @@ class CapacityLimiter:
                 is_needed = not self.fits(owner, wanted + header.nbytes)
             else:  # which cannot help with that partition's own capacity
                 is_in_reach = self._short_of(owner, wanted) is not owner.usage
-                is_needed = is_in_reach and wanted + header.nbytes > self._room
+                is_needed = is_in_reach and wanted + header.nbytes > self.room
             if is_needed:
                 return True
         return False
@@ -289,7 +289,7 @@ class CapacityLimiter:
         if not self._parked:
             return
         usage = self._ledger.usage
-        while key := self._first_to_fit(self._room):
+        while key := self._first_to_fit(self.room):
             self._wake(key)
             self._parked.serve(key)
         if self._asleep and self._is_deadlocked(usage):
@@ -434,14 +434,7 @@ class CapacityLimiter:
             f"no room for {show_size(nbytes)} in {partition}: {'it' if own else 'the queue'} holds "
             f"{show_size(usage.held + usage.reserved)} of a capacity of {show_size(capacity)}"
         ]
-        owners = [partition] if own else self._ledger.partitions.values()
-        running = (
-            group
-            for each in owners
-            if each.usage.reserved
-            for group in each.groups.running.values()
-        )
-        if for_groups := sum(group.reserved for group in running):
+        if for_groups := max(usage.unclaimed, 0):  # a put's claim may outlast its group
             reasons.append(f"{show_size(for_groups)} of that is the `reserve` of running groups")
         if for_puts := usage.reserved - for_groups:
             reasons.append(f"{show_size(for_puts)} of that is for puts that are under way")

@@ -42,10 +42,12 @@ class _Reservation:
         self._count(-1)
 
     def _count(self, sign: int) -> None:
-        self.partition.usage.reserve(sign * (self.nbytes - self.covered))
+        self.partition.usage.reserve(sign * self.nbytes)
         self.partition.bookkeeping.reserve(sign * self.bookkeeping)
-        if self.group and (claimed := self.claims.pop(self.group, 0) + sign * self.covered):
-            self.claims[self.group] = claimed
+        if self.group and self.covered:
+            self.partition.usage.reserve_unclaimed(-sign * self.covered)
+            if claimed := self.claims.pop(self.group, 0) + sign * self.covered:
+                self.claims[self.group] = claimed
 
 
 @dataclass

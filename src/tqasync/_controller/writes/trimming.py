@@ -1,7 +1,8 @@
 """Forgets the oldest dropped rows once writes have taken their room.
 
 Writes are admitted as if no dropped row were kept, so this runs after them, and before their
-answers go out. The partition whose dropped rows take the most gives way first.
+answers go out. The partition whose dropped rows take the most gives way first. A group's `reserve`
+takes no room from them until a put claims it.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,7 @@ def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: int) -> None:
     def forget(partition: Partition, ids: list[int]) -> None:
         if ids:
             ledger.apply(facts.DroppedRowsForgotten(partition.name, ids))
+            partition.dropped.trimmed += len(ids)
 
     def largest_first(size: Callable[[Partition], int]) -> list[Partition]:
         return sorted(keeping, key=size, reverse=True)
@@ -46,7 +48,7 @@ def forget_lost(ledger: Ledger) -> None:
 
 def _excess(usage: Usage, limit: int) -> int:
     """How many bytes of dropped rows lie beyond a limit."""
-    return min(max(usage.stored + usage.reserved - limit, 0), usage.dropped)
+    return min(max(usage.stored + usage.reserved - usage.unclaimed - limit, 0), usage.dropped)
 
 
 def _bookkeeping(ledger: Ledger) -> int:

@@ -184,6 +184,16 @@ async def test_only_a_client_with_a_step_in_hand_overdraws_and_only_elsewhere(tq
         ahead.cancel()
 
 
+async def test_a_put_overdraws_after_a_larger_one_that_its_partition_holds_only_once(tq, waiting):
+    await tq.declare("weights", capacity=6 * UNIT)
+    await fill(tq)
+    async with stream(tq, ack="manual") as trainer:
+        puts = [await waiting(tq.put("weights", rows(count), timeout=5)) for count in (4, 1)]
+        await anext(trainer)
+        await asyncio.gather(*puts)
+    assert len(await tq.find("weights")) == 5
+
+
 async def test_an_overdraft_ends_at_twice_the_capacity(tq):
     await tq.declare("train", tasks=["update"])
     async with tq.group("train", 0) as group:

@@ -1,5 +1,7 @@
 """A replay buffer's rate limit, and the room of the rows that it evicts."""
 
+import asyncio
+
 import pytest
 import torch
 
@@ -62,6 +64,39 @@ async def test_producers_wait_for_the_learner_and_say_so(tq, waiting):
         await tq.update(meta, tags=[{"priority": 2}] * 4)  # which never waits
         assert not group.done()
     await group  # since no learner is left
+
+
+async def test_a_reserve_that_waits_for_the_learner_keeps_no_room_from_others(small, waiting):
+    capacity = (await small.status()).capacity
+    await small.declare("other", tasks=["update"])
+    await small.put("other", {"x": [0]})
+    async with (
+        learner(small, ratio=2),
+        small.stream("other", task="update", fields=["x"], batch_size=1),
+    ):
+        await puts_until_one_waits(small)
+        group = await waiting(small.group("train", 0, reserve=capacity).__aenter__())
+        assert len(await small.put("other", {"x": [1]}, timeout=0)) == 1
+        assert not group.done()
+        group.cancel()
+
+
+@pytest.mark.parametrize("options", [{"samples_per_insert": 2}, {"min_size": 5}])
+async def test_held_prompts_end_when_the_learner_needs_more_rows(tq, options):
+    async def produce():
+        async for _, prompt in tq.stream("prompts", task="roll", fields=["x"], batch_size=1):
+            async with tq.group("train", 0, consumes=prompt) as group:
+                await group.put({"x": [0]}, tags=[{"priority": 1}])
+        await tq.seal("train")
+
+    await tq.declare("train", tasks=["update"], max_staleness=1, on_stale="retry")
+    await tq.put("prompts", {"x": [0, 1, 2, 3]})
+    await tq.seal("prompts")
+    producer = asyncio.create_task(produce())
+    steps = learner(tq, options=options | {"max_times_sampled": 3}, timeout=5)
+    draws = sum([len(meta) async for _, meta in steps])
+    await producer
+    assert draws == 4 * options.get("samples_per_insert", 3)
 
 
 async def test_waiting_puts_pass_only_as_far_as_the_ratio_allows(tq, waiting):

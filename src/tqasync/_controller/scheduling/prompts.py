@@ -14,7 +14,8 @@ Under `"wait"` the same goes for the few groups whose older rows `expiry.py` has
 At the end of the data the prompts' stream waits for the trainer, the trainer for a full step, and
 the seal for the stream. So once only held prompts are left, the partition *drains*: its tasks get
 their short last steps without a seal. A consumer may also ack its last step only after its
-stream's end. If that is all that is left to wait for, the prompts are done.
+stream's end, and a replay buffer may draw no more without new rows or a seal. If that is all that
+is left to wait for, the prompts are done.
 """
 
 from collections.abc import Callable, Iterable
@@ -28,6 +29,7 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupRecord
+from tqasync._controller.state.task import READY
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids
 
@@ -171,18 +173,20 @@ class PromptHandler:
     def settle_if_acks_await_the_end(
         self, partition: Partition, schedulers: list[TaskScheduler]
     ) -> bool:
-        """Settle a drained partition's prompts, if its consumers wait with their last steps."""
-        holds_a_step = False
+        """Settle a drained partition's prompts, if its consumers would ack only after a seal."""
+        awaits_seal = False
         for scheduler in schedulers:
             for member in scheduler.members.values():
                 is_stage = not partition.is_trainer(scheduler.task)
                 is_at_work = is_stage and member.params.manual and member.leases
                 if not member.ended and (is_at_work or member not in scheduler.idle):
                     return False
-                holds_a_step |= bool(member.leases)
-        if holds_a_step:
+                awaits_seal |= bool(member.leases)
+            if scheduler.idle and scheduler.readiness and scheduler.task.count(READY):
+                awaits_seal |= scheduler.readiness.sampler.is_replay_buffer
+        if awaits_seal:
             self._settle(partition, partition.groups.with_prompt.values(), retry=False)
-        return holds_a_step
+        return awaits_seal
 
 
 def _describe_stale_start(partition: Partition, group: GroupRecord) -> str:

@@ -69,7 +69,7 @@ class GroupHandler:
             if lease_ref:
                 self._schedulers.check(lease_ref)
             self._check_reserve(partition, request.reserve)
-            if not partition.admits_groups:
+            if not partition.admits_groups or partition.held_back_by:
                 earmarks.pop(room, None)
                 return None
             if not self._has_room(room, overdue=self.parked.is_overdue(key)):

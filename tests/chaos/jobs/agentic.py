@@ -105,12 +105,12 @@ async def _call_tool(context, tq, prompt, *, may_hang):
 async def score(context, tq, tasks):
     options = {
         "sampler": "group", "sampler_options": {"drop_uniform": "score"}, "batch_size": 1,
-        "lease_timeout": _LEASE_TIMEOUT, "ack": "manual",
+        "lease_timeout": _LEASE_TIMEOUT / (4 if context.index else 1), "ack": "manual",
     }  # fmt: skip
     async with tq.stream("train", task="score", fields=["n", "x"], **options) as stream:
         async for batch, meta in recorded(context, "unscored", stream):
-            if context.random.random() < 0.005:
-                continue  # so that only the lease's timeout brings it back
+            if context.index and context.random.random() < 0.02:  # which may lose the lease
+                await asyncio.sleep(context.random.uniform(0, _LEASE_TIMEOUT / 2))
             reward, numbers = context.recorder.unique(), batch["n"].tolist()
             with (
                 suppress(tqasync.LeaseLost),
@@ -189,7 +189,9 @@ class Attempt:
             meta = await self._queues[0].find(partition, dropped=True)
             prompts = meta.groups if partition == "train" else [tags["n"] for tags in meta.tags]
             rows = zip(meta.ids, prompts, meta.drops, strict=True)
-            new = iter({(n, drop.reason) for id, n, drop in rows if id not in self._noted})
+            drops = {(n, drop.reason, drop.task) for id, n, drop in rows if id not in self._noted}
+            # Rows that were scored and trained on may go stale before their scorer's ack.
+            new = (drop[:2] for drop in drops if drop[1:] != ("stale", "score"))
             self._noted.update(meta.ids)
             while reasons := list(islice(new, _NOTED_AT_ONCE)):
                 self._context.recorder.note("dropped", attempt=self.id, reasons=reasons)

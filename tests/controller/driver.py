@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tqasync import _wire as wire
 from tqasync._controller.machine import StateMachine
+from tqasync._controller.persistence import restore
 from tqasync._controller.persistence.snapshot import Snapshot
 from tqasync._controller.state import facts
 from tqasync._controller.state.ledger import Ledger
@@ -89,10 +90,7 @@ class Driver:
         effects = self.machine.run_until_idle()
         assert self.machine.monitor.failure is None
         self.facts += effects.facts
-        self.log.append(encode(effects.facts))
-        for fact in decode(list[facts.Fact], self.log[-1]):
-            if not isinstance(fact, facts.SamplerFact):
-                self.replayed.apply(fact)
+        self._journal(effects.facts)
         for session, message in effects.messages:
             self.clients[session].receive(_TO_CLIENT.decode(msgpack.encode(message)))
         for blob in effects.garbage:
@@ -104,6 +102,18 @@ class Driver:
             for stream in client.streams.values():
                 for offer in stream.readable:
                     assert self.storage.keys() >= set(offer.layout.blobs.values())
+
+    def _journal(self, new_facts):
+        if self.machine.ledger.reloaded:  # by a restore, which no fact describes
+            self.machine.ledger.reloaded = False
+            self.compact()
+            self.replayed = Ledger()
+            restore.load(self.replayed, decode(Snapshot, self.saved))
+            return
+        self.log.append(encode(new_facts))
+        for fact in decode(list[facts.Fact], self.log[-1]):
+            if not isinstance(fact, facts.SamplerFact):
+                self.replayed.apply(fact)
 
     def read(self, layout):
         """The rows that a layout names, each as a dict of values."""
@@ -164,7 +174,7 @@ class Client:
             self.notices.append(message.text)
         elif isinstance(message, wire.GroupEnded):
             self.ended_groups[message.open_id] = message.failure.error()
-        else:
+        elif not isinstance(message, wire.Restored):
             self.streams[message.stream].receive(message)
 
     def declare(self, partition, **declaration):
@@ -194,6 +204,24 @@ class Client:
 
     def status(self):
         return self.call(wire.GetStatus).status
+
+    def checkpoint(self):
+        """The queue's state, and the size and the values of each of its blobs."""
+        begun, pages = self.call(wire.BeginCheckpoint), []
+        while page := self.call(wire.ReadCheckpoint, begun.id).page:
+            pages.append(page)
+        sizes = [size for page in pages for size in page.sizes]
+        blobs = [self.driver.storage[name] for page in pages for name in page.blobs]
+        self.tell(wire.Cancel(begun.id))
+        return b"".join(page.state for page in pages), sizes, blobs
+
+    def restore(self, state, sizes, blobs):
+        """Replace all that the queue holds by a checkpoint."""
+        begun = self.call(wire.BeginRestore, state, sizes)
+        copies = {f"blob {self.driver.new_id()}": values for values in blobs}
+        self.driver.storage |= copies
+        self.call(wire.Restore, state, sizes, list(copies), True)
+        self.tell(wire.Cancel(begun.id))
 
     def join(self, task, config, *, ahead=0, **params):
         stream = Stream(self, task, config, wire.ConsumerParams(**params), ahead)

@@ -1,75 +1,93 @@
-"""Groups, the filter, a scorer, staleness, admission and token budgets, with 1 to 4 ranks."""
+"""All the features for RL in one job, with 1 to 4 ranks, while every part of it fails."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import os
+from collections import Counter
 
-from tests.rl.pipeline import LONGEST, Pipeline, Setup
+from tests.rl.pipeline import Pipeline
+from tests.rl.setups import FAULTS, PRODUCER_FAULTS, Setup
+from tqasync import _wire as wire
 
-PRODUCER_FAULTS = ["failed rollout", "dead producer", "dead scorer"]
-FAULTS = [*PRODUCER_FAULTS, "clear", "lost rank", "release"]
-
-seeded = settings(max_examples=25)
-
-
-def setups(faults, **fixed):
-    choices = {
-        "seed": st.integers(0, 2**32),
-        "prompts": st.integers(8, 24),
-        "ranks": st.integers(1, 4),
-        "batch_size": st.integers(1, 2),
-        "spare_slots": st.integers(0, 2),
-        "max_staleness": st.integers(0, 2),
-        "max_tokens": st.integers(LONGEST, 4 * LONGEST),
-        "scorer_batch_size": st.integers(1, 9),
-        "prefetch": st.integers(0, 3),
-        "tail": st.sampled_from(["keep", "pad", "drop"]),
-        "publisher": st.sampled_from(["ranks", "other"]),
-        "faults": faults,
-    }
-    return st.builds(Setup, **choices | {name: st.just(value) for name, value in fixed.items()})
+SEEDS = range(int(os.environ.get("RL_PIPELINE_EXAMPLES", "30")))
 
 
 def run(setup):
-    """Run the pipeline, which checks each step as it goes, and check the counts at the end."""
+    """Run a job, which checks each step as it goes, and check its end.
+
+    Returns how often each event has happened, and how many prompts had each outcome.
+    """
     pipeline = Pipeline(setup)
-    partition = pipeline.run()
-    rows = len(pipeline.lengths)
+    try:
+        pipeline.run()
+        counts = pipeline.events + check_outcomes(pipeline) + check_counters(pipeline)
+        check_nothing_is_left(pipeline)
+    except BaseException as error:
+        error.add_note(repr(setup))
+        raise
+    return counts
+
+
+def check_outcomes(pipeline):
+    """Every prompt was trained on once, or has a recorded reason."""
+    setup, history = pipeline.setup, pipeline.history
+    outcomes = Counter(map(history.outcome, range(setup.prompts)))
+    if setup.spare_room is None:  # a queue that is over its capacity keeps only the counters
+        assert not outcomes["unlisted"]
+        assert pipeline.find_dropped("prompts") == history.drops["prompts"]
+        assert (
+            history.drops["train"].keys() - pipeline.find_dropped("train").keys() <= history.cleared
+        )
+    return outcomes
+
+
+def check_counters(pipeline):
+    """Every task has counted every row once. Returns the trainer's count of stale rows."""
+    history, partitions = pipeline.history, pipeline.admin.status().partitions
+    tasks, rows = partitions["train"].tasks, len(history.lengths)
     assert len({len(stream.begun) for stream in pipeline.ranks.values()}) == 1
-    assert set(pipeline.trained.values()) <= {1}
-    assert partition.tasks["update"].done == len(pipeline.trained)
-    assert (partition.rows, partition.bytes) == (0, 0)
-    for task in partition.tasks.values():
-        assert rows - len(pipeline.cleared) <= task.done + task.dropped.total() <= rows
-    return pipeline, partition.tasks["update"]
+    assert tasks["update"].done == len(history.trained)
+    for task in tasks.values():
+        assert rows - len(history.cleared) <= task.done + task.dropped.total() <= rows
+    roll = partitions["prompts"].tasks["roll"]
+    assert roll.done + roll.dropped["failed"] == pipeline.setup.prompts
+    assert roll.done <= len(history.finished)
+    return Counter({"stale rows": tasks["update"].dropped["stale"]})
 
 
-@seeded
-@given(setups(st.just(frozenset())))
-def test_ranks_agree_and_every_bound_holds(setup):
-    _, task = run(setup)
-    assert task.dropped.keys() <= {"uniform", "stale", "tail"}
+def check_nothing_is_left(pipeline):
+    admin, driver = pipeline.admin, pipeline.driver
+    ledger = driver.machine.ledger
+    for name in "prompts", "train":
+        assert (ledger.partitions[name].table.rows, ledger.partitions[name].usage.held) == (0, 0)
+    groups = ledger.partitions["train"].groups
+    assert (groups.running, groups.waiting, groups.with_prompt) == ({}, set(), {})
+    admin.call(wire.SetVersion, "train", pipeline.history.version + pipeline.setup.prompts)
+    assert groups.slots_taken == 0
+    for name in "prompts", "train", "weights":
+        admin.call(wire.Clear, name)
+    assert (ledger.usage.stored, ledger.usage.reserved, ledger.bookkeeping.reserved) == (0, 0, 0)
+    assert not driver.storage
 
 
-@seeded
-@given(setups(st.frozensets(st.sampled_from(FAULTS), min_size=2)))
-def test_the_same_holds_when_every_stage_fails(setup):
-    run(setup)
+def test_every_prompt_is_trained_on_once_or_has_a_reason():
+    counts = sum((run(Setup.at_random(seed)) for seed in SEEDS), Counter())
+    assert counts.keys() >= {
+        *FAULTS,
+        *("deadline", "lease_timeout", "drop_group", "group ended by a restore"),
+        *("wait for a slot", "wait for a reserve", "overdraft", "shared value used again"),
+        *("resumed", "resumed from an older version", "retried under retry"),
+        *("mini-steps", "padding", "short step"),
+        *("trained", "failed", "uniform", "stale", "incomplete", "tail"),
+    }
 
 
-@seeded
-@given(
-    setups(
-        st.frozensets(st.sampled_from(PRODUCER_FAULTS)),
-        max_staleness=0,
-        spare_slots=0,
-        publisher="ranks",
-        tail="keep",
-    )
-)
-def test_no_staleness_is_strictly_on_policy_and_wastes_no_rollout(setup):
-    pipeline, task = run(setup)
-    rewards = pipeline.rewards
-    useful = [group for group in pipeline.complete if len({rewards[row] for row in group.rows}) > 1]
-    assert pipeline.ages <= {0}
-    assert task.dropped["stale"] == 0
-    assert pipeline.trained.keys() == {row for group in useful for row in group.rows}
+def test_wait_loses_no_prompt_while_the_version_rises_by_one_for_each_b_groups():
+    for seed in SEEDS[::3]:
+        counts = run(Setup.at_random(seed, PRODUCER_FAULTS, on_stale="wait", spare_slots=0))
+        assert not counts["stale"], seed
+        assert counts["resumed from an older version"] or not counts["stale rows"], seed
+
+
+def test_no_staleness_is_strictly_on_policy_and_wastes_no_rollout():
+    fixed = {"max_staleness": 0, "spare_slots": 0, "publisher": "ranks", "tail": "keep"}
+    for seed in SEEDS[1::3]:
+        assert not run(Setup.at_random(seed, PRODUCER_FAULTS, **fixed))["stale rows"], seed

@@ -198,7 +198,8 @@ def test_a_checkpoint_comes_in_small_pages_of_the_queue_as_it_was():
     sizes = [size for page in pages for size in page.sizes]
     other.machine.connect("restorer", "restorer/0")
     other.machine.handle("restorer", wire.Restore(1, state, sizes, stored))
-    assert other.machine.run_until_idle().messages == [("restorer", wire.Done(1))]
+    sent = other.machine.run_until_idle().messages
+    assert sent == [("restorer", wire.Restored(0)), ("restorer", wire.Done(1))]
     assert snapshot(other.machine.ledger)[0]["p"][2:] == before[0]["p"][2:]
 
 

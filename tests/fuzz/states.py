@@ -93,7 +93,7 @@ def _restore(rng, talker, state):
     bench = Bench(rng, capacity=1 << 20)
     bench.talker = talker  # who knows the rows, and the plans of the tasks
     bench.tell(BYSTANDER, request)
-    [reply] = bench.received
+    [reply] = [each for each in bench.received if not isinstance(each, wire.Restored)]
     if isinstance(reply, wire.Done) and _can_name_all(bench):
         if rng.random() < 0.5:
             _consume(bench)

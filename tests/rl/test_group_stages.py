@@ -47,6 +47,23 @@ async def test_a_task_that_waits_for_another_stage_still_gets_filtered_groups(tq
     assert sorted(await take(trainer)) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+async def test_without_declared_tasks_a_writer_that_has_yet_to_start_still_counts(tq):
+    await roll_out_four(tq)
+    trainer = stream(tq, 8, fields=["x", "score"], timeout=0)
+    with pytest.raises(Timeout):
+        await anext(trainer)
+    await add_advantages(tq)
+    async for _, meta in stream(tq, 2, task="score"):
+        await tq.update(meta, {"score": [0, 0]})
+    assert await take(trainer) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+async def test_without_declared_tasks_a_stage_drops_once_its_field_is_written(tq):
+    await roll_out_four(tq)
+    await add_advantages(tq)
+    assert await drain(stream(tq, 8, fields=["x", "advantage"])) == [[1, 1, 3, 3]]
+
+
 @pytest.mark.parametrize("rank", [None, Rank(0, 1)])
 async def test_admission_counts_only_the_steps_of_the_task_that_paces(tq, waiting, rank):
     pacing = {"max_staleness": 0, "groups_per_version": 2, "paced_by": "update"}

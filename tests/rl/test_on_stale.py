@@ -191,6 +191,15 @@ async def test_a_rollout_that_is_stale_from_its_start_is_warned_of(tq, prompts, 
     assert "were stale when it was admitted at version 1" in caplog.text
 
 
+async def test_a_stream_that_has_ended_before_its_first_group_is_warned_of(tq, caplog):
+    await put_prompts(tq, 2)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with prompt_stream(tq) as prompts:
+        for meta in [meta async for _, meta in prompts]:
+            await roll_out(tq, "a", [0], consumes=meta)
+    assert caplog.text.count("gives its prompts only to a new stream") == 1
+
+
 async def test_a_group_whose_prompt_cannot_come_back_is_refused(tq):
     await tq.declare("train", tasks=["update"], **RETRY)
     with pytest.raises(ConfigError, match="consumes nothing"):

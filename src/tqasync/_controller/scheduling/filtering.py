@@ -68,8 +68,12 @@ def _may_write(partition: Partition, task: Task) -> bool:
 
 
 def _writers_have_come(partition: Partition, task: Task) -> bool:
-    """Whether no declared task that has yet to attach can be the writer of what a task needs."""
-    if all(map(partition.epochs, partition.schema.declared.tasks)):
+    """Whether no task that has yet to attach can be the writer of what a task needs.
+
+    Where nothing is declared of the tasks, any may yet come, until that has been written once.
+    """
+    declared = partition.schema.declared
+    if (declared.tasks or declared.paced_by) and all(map(partition.epochs, declared.tasks)):
         return True
     if task.tags:
         return bool(task.done or task.count(READY) or task.count(LEASED))

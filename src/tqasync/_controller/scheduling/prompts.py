@@ -64,6 +64,14 @@ class PromptHandler:
                 f"{partition} has on_stale='retry', which cannot give a prompt back to a stream "
                 f"that {obstacle}, as that of {scheduler.task} does: change one or the other"
             )
+        member = scheduler.members.get(lease_ref.stream) if scheduler else None
+        if scheduler and member and member.record.ended and not scheduler.expects_retries:
+            text = (
+                f"the stream of {scheduler.task} has ended before the first group of {partition} "
+                "was entered, so on_stale='retry' gives its prompts only to a new stream: pass "
+                "max_unacked, with which a stream waits for its unacked rows"
+            )
+            member.session.send(wire.Notice(text))
         self.expect(partition, lease_ref)
 
     def check_put(self, partition: Partition, header: wire.WriteHeader) -> None:

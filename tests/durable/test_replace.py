@@ -301,13 +301,14 @@ async def test_live_ranks_raise_and_resume_from_their_state(tq, url):
     assert await step() == [2, 3]
 
 
-async def test_every_rank_may_call_it_however_late_and_across_a_restart(url, tmp_path):
+async def test_every_rank_may_call_it_however_late_and_across_a_restart(url, tmp_path, caplog):
     with restartable(tmp_path) as controller:
         async with (
             tqasync.connect(controller.address) as tq,
             tqasync.connect(controller.address) as trainer,
         ):
             await resume_on_every_rank(tq, trainer, url, controller.restart)
+    assert caplog.text.count("restore changes nothing") == 2
 
 
 async def resume_on_every_rank(tq, trainer, url, between):

@@ -160,6 +160,27 @@ async def test_the_end_of_the_prompts_ends_every_stage(tq, trainer, steps):
     assert await row_counts(tq, "roll", "prompts") == (3, {})
 
 
+async def test_ranks_that_are_iterated_in_turn_reach_the_end_of_the_prompts(tq):
+    async def in_turn(streams):
+        while items := [item for each in streams if (item := await anext(each, None))]:
+            for _, meta in items:
+                yield meta
+
+    async def roll_out_all():
+        async for meta in in_turn([prompt_stream(tq, rank=Rank(rank, 2)) for rank in range(2)]):
+            if not all(meta.padding):
+                await roll_out(tq, meta.ids[0], [0], consumes=meta)
+        await tq.seal("train")
+
+    async def train():
+        metas = in_turn([groups(tq, rank=Rank(rank, 2)) for rank in range(2)])
+        return [meta.groups[0] async for meta in metas if not all(meta.padding)]
+
+    await put_prompts(tq, 3)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    assert (await asyncio.gather(roll_out_all(), train()))[1] == [0, 1, 2]
+
+
 async def test_held_prompts_do_not_count_as_read_ahead_by_a_feed(tq):
     await tq.declare("train", tasks=["update"], **RETRY)
     rows = [{"q": prompt} for prompt in range(3)]

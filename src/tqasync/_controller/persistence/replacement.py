@@ -67,6 +67,13 @@ class QueueReplacer:
             return False
         if not overlaps and (caller.id in last.callers or not self._is_late(caller, last)):
             return False
+        if not overlaps:
+            first = wire.show_process(next(iter(last.callers.values())))
+            text = (
+                f"restore changes nothing, since process {first} has restored this checkpoint and "
+                "its ranks have had no step since: to go back once more, call it again"
+            )
+            caller.send(wire.Notice(text))
         self._ledger.apply(facts.RestoreJoined(caller.id))
         return True
 

@@ -25,6 +25,7 @@ import numpy as np
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling.expiry import fits
+from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
@@ -187,7 +188,7 @@ class PromptHandler:
             for member in scheduler.members.values():
                 is_stage = not partition.is_trainer(scheduler.task)
                 is_at_work = is_stage and member.params.manual and member.leases
-                if not member.ended and (is_at_work or member not in scheduler.idle):
+                if not member.ended and (is_at_work or not _is_waiting(scheduler, member)):
                     return False
                 awaits_seal |= bool(member.leases)
             if scheduler.idle and scheduler.readiness and scheduler.task.count(READY):
@@ -195,6 +196,15 @@ class PromptHandler:
         if awaits_seal:
             self._settle(partition, partition.groups.with_prompt.values(), retry=False)
         return awaits_seal
+
+
+def _is_waiting(scheduler: TaskScheduler, member: Member) -> bool:
+    """Whether a member waits for a step, or may be iterated in turn with a rank that does."""
+    if member in scheduler.idle:
+        return True
+    if member.queue or not scheduler.task.config.lockstep or scheduler.is_stage:
+        return False
+    return any(peer.session.process == member.session.process for peer in scheduler.idle)
 
 
 def _describe_stale_start(partition: Partition, group: GroupRecord) -> str:

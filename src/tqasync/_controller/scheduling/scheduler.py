@@ -401,11 +401,11 @@ class TaskScheduler:
         if self.membership.undo_held():  # their ranks may never come
             return True
         if task.held_prompts:
-            if not task.steps:  # so their groups' partitions may drain
+            if not self._has_rows_in_steps:  # so their groups' partitions may drain
                 holders = (prompt.partition for prompt in task.held_prompts.values())
                 self._ledger.dirty.update(dict.fromkeys(holders))
             return False
-        if self.expects_retries and task.steps:
+        if self.expects_retries and self._has_rows_in_steps:
             return False
         ended = False
         for member in list(self.idle):
@@ -439,6 +439,11 @@ class TaskScheduler:
         partition = self.partition
         may_be_short = self.is_stage if self.task.grouped else not self.task.config.ranked
         return may_be_short and not partition.admits_groups and not partition.groups.running
+
+    @property
+    def _has_rows_in_steps(self) -> bool:
+        """Whether a step leases some row. One that only awaits the ack of padding does not."""
+        return self.task.count(LEASED) > len(self.task.held_prompts)
 
     @property
     def _complete(self) -> bool:
@@ -550,8 +555,8 @@ class TaskScheduler:
     @property
     def awaits_only_prompts(self) -> bool:
         """Whether a member asks for a step, and only a held prompt could make another."""
-        task = self.task
-        return bool(self.idle) and self._complete and not (task.count(READY) or task.steps)
+        has_rows = self.task.count(READY) or self._has_rows_in_steps
+        return bool(self.idle) and self._complete and not has_rows
 
     def awaited_groups(self) -> list[GroupRecord]:
         """The groups that would go stale, and for which an idle member's next step waits."""

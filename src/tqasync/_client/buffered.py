@@ -40,6 +40,7 @@ class Writers:
     def __init__(self, client: ClientContext) -> None:
         self.client = client
         self.objects = ObjectCodec(allow_pickle=client.settings.allow_pickle)
+        self._caller_outside_loops = Caller((), client.connection.session)
         self._thread: LoopThread | None = None
         self.is_closed = False
         self._senders: dict[WriteBuffer, BufferSender] = {}
@@ -76,13 +77,15 @@ class Writers:
         if self._thread and buffer in self._senders:
             await self._thread.run(self._stop(buffer))
 
-    def lineage(self) -> int:
-        """The lineage of a put that is made now: its step's, or the latest that is heard of."""
+    def note_caller(self, request: WriteRequest) -> None:
+        """Give a put its caller, and its lineage: its step's, or the latest that is heard of."""
         connection, own = self.client.connection, self._own
-        in_hand = lineage_in_hand(connection)
-        if in_hand is not None:
-            return in_hand
-        return max(connection.lineage, own.connection.lineage if own else 0)
+        if (lineage := lineage_in_hand(connection)) is None:
+            request.caller = self._caller_outside_loops
+            request.lineage = max(connection.lineage, own.connection.lineage if own else 0)
+        else:
+            request.caller = Caller(streams_of_caller(), connection.session)
+            request.lineage = lineage
 
     def note_version(self, partition: str, version: int) -> None:
         """Tell the writers at once of a version that a call of this `Queue` has set or seen."""
@@ -333,8 +336,7 @@ class Writer:
             self.partition, data, keys, tags, None, groups, group_size, version, shared
         )
         request.timeout, request.cuda_streams = self._timeout, []  # the copies are on the CPU
-        request.caller = Caller(streams_of_caller(), self._writers.client.connection.session)
-        request.lineage = self._writers.lineage()
+        self._writers.note_caller(request)
         if version is None:
             request.version, request.version_is_default = buffer.version, True
         return request

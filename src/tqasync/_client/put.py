@@ -49,7 +49,9 @@ def _meta_of(client: ClientContext, request: WriteRequest, written: wire.Written
         request.encoded.form,
         written.first,
     )
-    origin = client.connection.origin_of(written.lineage)
+    origin = client.connection.origin
+    if written.lineage != client.connection.lineage:
+        origin = client.connection.origin_of(written.lineage)
     if metadata := written.row_metadata:
         return client.build_meta(request.partition, metadata, form.fields, origin=origin)
     nones: tuple[Any, ...] = (None,) * rows

@@ -50,9 +50,11 @@ def may_batch(put: WriteRequest, encoded: Encoded) -> bool:
 def options_of(put: WriteRequest) -> Hashable:
     """What the puts of one batch have in common, beside their form."""
     group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
-    version = "each" if isinstance(put.version, list) else put.version
-    kinds = not put.keys, not put.shared
-    return version, put.version_is_default, put.timeout, group_size, kinds, put.lineage
+    version = "each" if type(put.version) is list else put.version
+    return (
+        version, put.version_is_default, put.timeout, group_size, not put.keys, not put.shared,
+        put.lineage,
+    )  # fmt: skip
 
 
 def merge_encoded(payloads: list[Encoded]) -> Encoded:

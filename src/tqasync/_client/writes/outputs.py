@@ -96,8 +96,9 @@ def lineage_in_hand(connection: Connection) -> int | None:
     """The oldest lineage of the steps that the caller has in hand from a queue, if any."""
     oldest = None
     for outputs in _outputs.get():
-        source, is_own = outputs.source, outputs.restored_by == connection.session
-        if source.is_open and source.queue == connection.welcome.queue and not is_own:
+        if not (source := outputs.source).is_open:
+            continue
+        if source.queue == connection.welcome.queue and outputs.restored_by != connection.session:
             oldest = source.lineage if oldest is None else min(oldest, source.lineage)
     return oldest
 

@@ -311,8 +311,10 @@ class Partition:
         if fact.shared:
             for values in fact.shared:
                 self._share(fact, values)
-        if type(fact.grouping) is int and (group := self.groups.running[fact.grouping]).reserved:
-            self.reserve_for(group, max(group.reserved - _bytes_written(fact), 0))
+        if fact.grouping and type(fact.grouping) is int:
+            group = self.groups.running[fact.grouping]
+            if group.reserved:
+                self.reserve_for(group, max(group.reserved - _bytes_written(fact), 0))
         if fact.ids is None:
             self._append(first_id, fact)
             return fact.rows

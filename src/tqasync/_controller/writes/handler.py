@@ -129,12 +129,13 @@ class WriteHandler:
             self._schedulers.check(header.consumes)
         ids = None if header.ids is None and header.keys is None else _targets(partition, header)
         adds_rows = header.rows > 0 if ids is None else bool((ids == facts.NEW).any())
-        if header.origin_step is not None and self._ledger.fences and header.origin and header.ids:
-            what = "cannot be updated, and nothing was written"
-            self._schedulers.check_fence(header.origin, header.origin_step, header.ids, what)
-        if header.ids is not None and not np.any(ids != facts.SKIP):
-            # Its rows are gone, so it needs no room and fixes no field.
-            return self._skip(session, request)
+        if header.ids is not None:
+            if header.origin and header.origin_step is not None and self._ledger.fences:
+                what = "cannot be updated, and nothing was written"
+                self._schedulers.check_fence(header.origin, header.origin_step, header.ids, what)
+            if not np.any(ids != facts.SKIP):
+                # Its rows are gone, so it needs no room and fixes no field.
+                return self._skip(session, request)
         if adds_rows and partition.sealed:
             raise Sealed(f"{partition} is sealed and takes no new rows; put them in another one")
         if header.no_default and (needs_none := _fields_needing_none(partition, header, ids)):
@@ -207,7 +208,7 @@ class WriteHandler:
         if ids is not None and header.keys:
             given = np.where(ids == facts.NEW, first + (ids == facts.NEW).cumsum() - 1, ids)
             row_metadata = partition.row_metadata(partition.table.slots_of(given))
-        elif type(header.grouping) is wire.FixedGroups:
+        elif header.grouping and type(header.grouping) is wire.FixedGroups:
             groups = map(partition.groups.sized.get, header.grouping.keys)
             group_ids = [group.id if group else None for group in groups]
         if header.consumes:

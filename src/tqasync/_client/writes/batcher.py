@@ -50,7 +50,7 @@ def may_batch(put: WriteRequest, encoded: Encoded) -> bool:
 def options_of(put: WriteRequest) -> Hashable:
     """What the puts of one batch have in common, beside their form."""
     group_size = put.grouping.size if type(put.grouping) is FixedGroups else 0
-    version = "each" if type(put.version) is list else put.version
+    version = "each" if isinstance(put.version, list) else put.version
     return (
         version, put.version_is_default, put.timeout, group_size, not put.keys, not put.shared,
         put.lineage,

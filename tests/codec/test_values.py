@@ -66,6 +66,11 @@ async def test_rows_cut_into_many_blobs_come_back_in_any_order(tq):
     assert_same(batch.get("words"), objects([words[i] for i in order]))
 
 
+async def test_a_tensor_may_have_more_axes_than_an_array_of_numpy_1(tq):
+    column = torch.arange(2).view(2, *[1] * 32)
+    assert torch.equal(await round_trip(tq, column), column)
+
+
 async def test_a_batch_large_enough_for_the_copying_threads_is_whole(tq):
     column = torch.arange(5_000_001, dtype=torch.int32).view(3, -1)
     assert torch.equal(await round_trip(tq, column), column)

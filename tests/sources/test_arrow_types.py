@@ -147,7 +147,9 @@ async def test_files_whose_tensors_differ_on_a_later_axis_give_one_ragged_field(
     assert lists(await fed(tq, blend, 4)) == [expected[0]] * 2 + [expected[1]] * 2
 
 
-async def test_extension_types_are_found_within_lists_structs_and_maps(tq, source_of):
+async def test_extension_types_are_found_within_lists_structs_and_maps(tq, source_of, request):
+    if request.node.callspec.id == "parquet" and int(pa.__version__.partition(".")[0]) < 24:
+        pytest.skip("Parquet loses the extension types within a map before pyarrow 24")
     tensor = extended("ray.data.arrow_tensor_v2", pa.large_list(pa.int16()), [1, 2], "tensor")
     value = extended("arrow.json", pa.string(), field="value")
     kind = pa.list_(pa.struct([tensor, pa.field("map", pa.map_(pa.string(), value))]))

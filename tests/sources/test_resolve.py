@@ -46,7 +46,7 @@ async def arriving(count=5):
 async def test_a_list_decides_its_fields_by_all_its_rows(tq):
     rows = [{"x": 1, "xs": [], "maybe": 1}] * 1100 + [{"xs": [2], "maybe": None, "x": 0.5}]
     batch = await stored(tq, rows, size=600)
-    assert [plain(batch[-2:][name]) for name in rows[0]] == [[1, 0.5], [[], [2]], [1, None]]
+    assert [plain(batch[name])[-2:] for name in rows[0]] == [[1, 0.5], [[], [2]], [1, None]]
 
 
 @pytest.mark.parametrize("data", [{"n": [0, 1]}, TensorDict({"n": torch.arange(2)}, [2])])

@@ -57,6 +57,8 @@ def numpy_view(tensor: torch.Tensor) -> NDArray[Any] | None:
         return (tensor.detach() if tensor.requires_grad else tensor).numpy()
     except (TypeError, RuntimeError):  # sparse, nested, or a conjugate or negative view
         return None
+    except ValueError:  # more axes than NumPy allows, which is 32 before its release 2
+        return None
 
 
 def bytes_of(array: Array) -> memoryview:

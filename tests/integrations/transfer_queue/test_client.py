@@ -163,7 +163,7 @@ def test_a_key_that_is_put_again_during_a_save_is_restored_unconsumed(layer, tmp
     tq.save_checkpoint(tmp_path / "step")
     tq.load_checkpoint(tmp_path / "step")
     meta = fetch(client, 1)
-    assert (meta.global_indexes, client.get_data(meta)["x"].tolist()) == ([2], [3])
+    assert (meta.global_indexes, client.get_data(meta).get("x").tolist()) == ([2], [3])
     assert not fetch(client, 1)
 
 

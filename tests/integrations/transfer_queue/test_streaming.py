@@ -158,6 +158,7 @@ def test_micro_batches_keep_their_layouts_and_match_their_metas():
         "jagged": torch.nested.as_nested_tensor(parts, layout=torch.jagged),
         "strided": torch.nested.as_nested_tensor(parts),
         "text": NonTensorStack(*"abcdefg"),
+        "inner": {"jagged": torch.nested.as_nested_tensor(parts, layout=torch.jagged)},
     }
     chunks = chunk_batch_fn(TensorDict(columns, [7]), tq.BatchMeta(range(7), "p" * 7), 3)
     assert [meta.global_indexes for _, meta in chunks] == [[0, 1, 2], [3, 4, 5], [6]]
@@ -165,3 +166,5 @@ def test_micro_batches_keep_their_layouts_and_match_their_metas():
     assert list(middle["text"]) == [*"def"]
     for field, layout in ("jagged", torch.jagged), ("strided", torch.strided):
         assert (middle[field].layout, [*map(len, middle[field].unbind())]) == (layout, [4, 5, 6])
+    doubled = middle["jagged"] + middle["inner", "jagged"]
+    assert [row.tolist() for row in doubled.unbind()] == [(2 * row).tolist() for row in parts[3:6]]

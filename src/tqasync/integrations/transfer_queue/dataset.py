@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tqasync._async.tasks import exponential_backoff
+from tqasync._codec.torch_private import JaggedOffsets
 from tqasync._settings import Settings
 from tqasync.integrations.transfer_queue._index_service import IndexService
 from tqasync.integrations.transfer_queue.client import FIRST_PAUSE, TooFewRows, TransferQueueClient
@@ -56,20 +57,40 @@ def chunk_batch_fn(
     size = td.batch_size[0] if td.batch_dims else 0
     if not isinstance(micro_batch_size, int) or not 0 < micro_batch_size <= size:
         raise ValueError(f"micro_batch_size is {micro_batch_size}, for a batch of {size} rows")
-    # Only a jagged tensor can be sliced as it is.
-    unbound = {name: value.unbind(0) for name, value in td.items() if _is_strided_nested(value)}
-    rest, parts = td.exclude(*unbound), []
+    # Torch slices no nested tensor, and neither does tensordict 0.10.
+    nested = {key: value for key, value in td.items(include_nested=True) if _is_nested(value)}
+    unbound = {key: value.unbind(0) for key, value in nested.items()}
+    rest, parts = td.exclude(*nested), []
     for start in range(0, size, micro_batch_size):
         rows = slice(start, start + micro_batch_size)
         part = rest[rows]
-        for name, tensors in unbound.items():
-            part[name] = torch.nested.as_nested_tensor(tensors[rows])
+        offsets: dict[tuple[int, ...], JaggedOffsets] = {}
+        for key, column in nested.items():
+            part[key] = _nest_like(column, unbound[key][rows], offsets)
         parts.append((part, batch_meta[rows]))
     return parts
 
 
-def _is_strided_nested(column: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(column, torch.Tensor) and column.is_nested and column.layout == torch.strided
+def _is_nested(column: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(column, torch.Tensor) and column.is_nested
+
+
+def _nest_like(
+    column: torch.Tensor,
+    rows: tuple[torch.Tensor, ...],
+    offsets: dict[tuple[int, ...], JaggedOffsets],
+) -> torch.Tensor:
+    """Combine some of a nested column's rows, in its layout and with its ragged axis.
+
+    Jagged columns of equal lengths share a tensor from `offsets`, so that torch can combine them.
+    """
+    if column.layout == torch.strided:
+        return torch.nested.as_nested_tensor(list(rows))
+    axis = [isinstance(size, int) for size in column.shape[1:]].index(False)
+    if (lengths := tuple(row.shape[axis] for row in rows)) not in offsets:
+        bounds = torch.tensor([0, *accumulate(lengths)], device=column.device)
+        offsets[lengths] = JaggedOffsets(bounds, min(lengths), max(lengths))
+    return offsets[lengths].jagged(torch.cat(rows, axis), axis + 1)
 
 
 class StreamingDataset(IterableDataset[Any]):

@@ -185,6 +185,27 @@ async def test_a_limit_must_be_a_positive_number(tq, seconds):
         prompts(tq, lease_timeout=seconds)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "warns"), [({}, True), ({"max_deliveries": 1}, False), ({"max_steps": 1}, False)]
+)
+async def test_a_prompt_that_comes_back_after_its_streams_end_is_warned_of(
+    tq, caplog, arguments, warns
+):
+    stream = prompts(tq, max_unacked=None, **arguments)
+    [prompt] = [meta async for _, meta in stream]
+    with suppress(Timeout):
+        async with tq.group("train", "a", consumes=prompt, deadline=SOON):
+            await hang()
+    await tq.status()  # whose answer follows the warning
+    assert ("give the stream `max_unacked`" in caplog.text) == warns
+
+
+async def test_a_group_that_outlives_an_automatic_ack_is_told_to_ack_by_hand(tq):
+    [prompt] = [meta async for _, meta in tq.stream("prompts", **READ)]
+    with pytest.raises(LeaseLost, match="give ack='manual'"):
+        await roll_out(tq, "a", [0], consumes=prompt)
+
+
 # drop_group
 
 
@@ -365,6 +386,26 @@ async def test_a_prompt_that_only_waited_for_admission_has_not_failed(tq, waitin
             rollout.cancel()
             await asyncio.wait([rollout])
     assert await row_counts(tq, "roll", "prompts") == (0, {})
+
+
+async def test_a_worker_is_not_told_to_ack_prompts_that_its_groups_will_consume(tq):
+    await tq.put("more", {"x": [0, 1, 2]})
+    stream = tq.stream("more", **READ, ack="manual", max_unacked=2, timeout=SOON)
+
+    async def take_prompt():
+        while True:
+            with suppress(Timeout):
+                return (await anext(stream))[1]
+
+    first, second = await take_prompt(), await take_prompt()
+    async with tq.group("train", "a", consumes=first):
+        with pytest.raises(Timeout, match="=2: 1 in running groups, ack or release some"):
+            await anext(stream)
+        entering = asyncio.create_task(roll_out(tq, "b", [0], consumes=second))
+        await tq.status()  # which lets that task send its request
+        with pytest.raises(Timeout, match=r"running groups, 1 in .* wait for admission or room$"):
+            await anext(stream)
+    await entering
 
 
 # Progress on the prompt's row

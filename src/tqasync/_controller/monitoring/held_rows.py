@@ -15,8 +15,12 @@ _GROUPS_SEARCHED = 4096
 
 
 def describe_unacked(scheduler: TaskScheduler) -> str | None:
-    """Say how many rows a task's consumers keep unacked while they wait for a step."""
-    unacked = sum(each.record.unacked for each in scheduler.members.values() if each.asking)
+    """Say how many rows a task's consumers keep unacked while they wait for a step.
+
+    Rows that a group or a put is about to consume need no ack, and are left out.
+    """
+    asking = (member for member in scheduler.members.values() if member.asking)
+    unacked = sum(explain.count_unacked(scheduler, member).unclaimed for member in asking)
     if not unacked:
         return None
     rows = show_count(unacked, "unacked row")

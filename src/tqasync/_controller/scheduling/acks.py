@@ -71,15 +71,31 @@ class AckHandler:
                 if consumed := rows - back:  # the rest of their group must not wait for them
                     self._ledger.apply(facts.RowsFinished(self._task.key, step, sorted(consumed)))
                 self._membership.count_failure(lease.step, back - lease.waiting, error)
+                if lease.step.open[list(back)].any():
+                    self._warn_if_ended(member)
                 self._ledger.apply(facts.RowsReturned(self._task.key, step, sorted(back)))
-                if (
-                    back
-                    and member.cohort.name in self._task.closed
-                    and not self._membership.rowwise
-                ):
-                    text = f"a rank of {self._task} has ended: released rows wait for new streams"
-                    member.session.send(wire.Notice(text))
             self._finish(member, [step] if self._end_lease(member, lease, chosen) else [])
+
+    def _warn_if_ended(self, member: Member) -> None:
+        """Warn a member that returns rows, if no stream is left that would get them."""
+        task, params = self._task, member.params
+        if not self._membership.rowwise:
+            if member.cohort.name in task.closed:
+                text = f"a rank of {task} has ended: released rows wait for new streams"
+                member.session.send(wire.Notice(text))
+        elif (
+            params.manual
+            and member.record.begun != params.max_steps
+            and not member.warned_of_return
+            and all(each.ended for each in self._membership.members.values())
+        ):
+            member.warned_of_return = True
+            text = (
+                f"rows came back to {task} in partition {task.key[0]!r} after its stream had "
+                "ended, and wait for a new one: give the stream `max_unacked`, so that it ends "
+                "only once all its rows are settled"
+            )
+            member.session.send(wire.Notice(text))
 
     def take_back(self, member: Member, step: int, positions: Iterable[int], cause: Error) -> None:
         """Release rows that their holder has not given up, and fence it off from them.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice, product
+from typing import NamedTuple
 
 from tqasync._controller.scheduling.membership import Cohort, Member, Membership, show_rank_id
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -18,6 +19,38 @@ _MOST_NAMED = 12  # missing fields, each of which takes a scan of the rows
 _TYPO_LETTERS = 2  # letters that a typo may add or lose
 
 
+class Unacked(NamedTuple):
+    """Counts a member's unacked rows, by what is to consume them."""
+
+    running: int
+    """The prompts of running groups."""
+
+    waiting: int
+    """The other rows of steps for which a group or a put waits."""
+
+    unclaimed: int
+    """The rest, which only the consumer can settle."""
+
+
+def count_unacked(scheduler: TaskScheduler, member: Member) -> Unacked:
+    running = waiting = 0
+    for step, lease in member.leases.items():
+        prompts = len(lease.prompts & lease.pending)
+        running += prompts
+        if scheduler.lease_timers.is_paused(member, step):
+            waiting += len(lease.pending) - prompts
+    return Unacked(running, waiting, member.record.unacked - running - waiting)
+
+
+def _describe_unacked(unacked: Unacked) -> str:
+    clauses = [
+        unacked.running and f"{unacked.running} in running groups",
+        unacked.waiting and f"{unacked.waiting} in groups or puts that wait for admission or room",
+        unacked.unclaimed and "ack or release some",
+    ]
+    return ", ".join(clause for clause in clauses if clause)
+
+
 def describe_member(scheduler: TaskScheduler, member: Member) -> str:
     """Why a member has no step to begin."""
     partition, task, limit = scheduler.partition, scheduler.task, member.params.max_unacked
@@ -26,7 +59,7 @@ def describe_member(scheduler: TaskScheduler, member: Member) -> str:
     if limit and (unacked := member.record.unacked) and (no_room or only_own):
         return (
             f"{task} in {partition} has {unacked} unacked rows and max_unacked={limit}: "
-            "ack or release some"
+            f"{_describe_unacked(count_unacked(scheduler, member))}"
         )
     supply = None if partition.sealed else member.session.describe_feeds(partition.name)
     reason = describe_task(scheduler, supply)

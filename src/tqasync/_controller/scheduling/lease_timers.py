@@ -56,6 +56,10 @@ class LeaseTimers:
         member.stop_lease_timer(key[1])
         return resume
 
+    def is_paused(self, member: Member, step: int) -> bool:
+        """Whether a group or a put that consumes some rows of this lease has to wait."""
+        return (member, _timer_key(member, step)) in self._pauses
+
     def _expire(self, member: Member, step: int) -> None:
         cause = LeaseLost(describe_expiry(member))
         if member.params.manual:

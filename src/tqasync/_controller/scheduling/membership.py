@@ -93,6 +93,7 @@ class Member:
     extra: int = 0  # its credit beyond `prefetch`
     recalled_at: float | None = None  # until it answers
     may_be_frozen: bool = False  # rows were taken back from it, and it gets none until it answers
+    warned_of_return: bool = False  # of rows that came back after its end
     lease_timers: dict[int, Timer] = field(default_factory=dict)  # see `lease_timers.py`
     asking: ParkedRequest | None = None
     max_wait_timer: Timer | None = None  # runs for `max_wait`

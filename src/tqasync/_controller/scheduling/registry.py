@@ -352,7 +352,12 @@ class Schedulers:
         # Padding needs no lease, and its stream may have acked it and left.
         if not (lease.covers(lease_ref.positions) if lease else lease_ref.only_padding):
             fence, what = self._ledger.fences.get(lease_ref.step), "cannot be consumed"
-            why = f"the controller took them back, since {fence.cause}" if fence else _GIVEN_UP
+            if fence:
+                why = f"the controller took them back, since {fence.cause}"
+            elif found and found[1].params.manual:
+                why = _GIVEN_UP
+            else:
+                why = f"{_GIVEN_UP}. To use rows after the loop has gone on, give ack='manual'"
             raise _lease_lost(lease_ref.task, f"{what}, and nothing was written", why)
 
     def check_fence(self, task: wire.TaskKey, step: int, ids: bytes, consequence: str) -> None:

@@ -12,7 +12,6 @@ import asyncio
 import hashlib
 import json
 import random
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +25,7 @@ import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 from drawers import START, Policy, Problem, draw_prompts, has_answered, is_over
-from quickstart import check_exit, kill_together, prepare_processes, until_sigterm
+from quickstart import check_exit, exit_on_failure, kill_together, prepare_processes, until_sigterm
 from tensordict import TensorDict
 from torch import nn
 
@@ -300,20 +299,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--record", type=Path, metavar="FOLDER", help="keep the record there")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
-    args, failure = parser.parse_args(), None
+    args = parser.parse_args()
     if args.record and args.record.exists():
         parser.error(f"{args.record} exists: give a new folder")
     sys.stdout.reconfigure(line_buffering=True)  # the ranks print too
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(until_sigterm(run(args.record or Path(folder), args.seed)))
-    except* (OSError, tqasync.Error) as errors:
-        failure = "\n".join(f"agentic_ppo: {error}" for error in errors.exceptions)
-    except* KeyboardInterrupt:
-        failure = 128 + signal.SIGINT
-    except* asyncio.CancelledError:
-        failure = 128 + signal.SIGTERM
-    sys.exit(failure)
+    with exit_on_failure("agentic_ppo"), tempfile.TemporaryDirectory() as folder:
+        asyncio.run(until_sigterm(run(args.record or Path(folder), args.seed)))
 
 
 if __name__ == "__main__":

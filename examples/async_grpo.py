@@ -9,8 +9,6 @@ By default a tiny policy learns to count, with no download. docs/rl.md walks thr
 import argparse
 import asyncio
 import random
-import signal
-import sys
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext, suppress
@@ -24,8 +22,7 @@ from statistics import fmean, pstdev
 import torch
 import torch.distributed as dist
 from policies import Counter, LanguageModel, Policy, counting_problems, word_problems
-from prompts import PromptsError
-from quickstart import check_exit, kill_together, prepare_processes, until_sigterm
+from quickstart import check_exit, exit_on_failure, kill_together, prepare_processes, until_sigterm
 from torch import nn
 
 import tqasync
@@ -275,19 +272,12 @@ def parse_arguments() -> tuple[Config, Path | None]:
 
 def main() -> None:
     config, prompts = parse_arguments()
-    rng, failure = random.Random(config.seed), None
-    try:
+    rng = random.Random(config.seed)
+    with exit_on_failure("async_grpo"):
         problems = word_problems(prompts) if prompts else counting_problems(rng)
         rng.shuffle(problems)
         with tempfile.TemporaryDirectory() as folder:
             asyncio.run(until_sigterm(run(config, problems, Path(folder))))
-    except* (PromptsError, OSError, tqasync.Error) as errors:
-        failure = "\n".join(f"async_grpo: {error}" for error in errors.exceptions)
-    except* KeyboardInterrupt:
-        failure = 128 + signal.SIGINT
-    except* asyncio.CancelledError:
-        failure = 128 + signal.SIGTERM
-    sys.exit(failure)
 
 
 if __name__ == "__main__":

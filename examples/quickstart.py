@@ -16,8 +16,8 @@ import signal
 import sys
 import tempfile
 import zlib
-from collections.abc import Awaitable
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from multiprocessing import forkserver
 from pathlib import Path
@@ -202,6 +202,22 @@ async def until_sigterm(work: Awaitable[None]) -> None:
     await work
 
 
+@contextmanager
+def exit_on_failure(program: str) -> Iterator[None]:
+    """Exit with a line for each error that is no bug, or with the code of a signal."""
+    failure = None
+    try:
+        yield
+    except* (PromptsError, OSError, tqasync.Error) as errors:
+        failure = "\n".join(f"{program}: {error}" for error in errors.exceptions)
+    except* KeyboardInterrupt:
+        failure = 128 + signal.SIGINT
+    except* asyncio.CancelledError:
+        failure = 128 + signal.SIGTERM
+    if failure:
+        sys.exit(failure)
+
+
 def built_in_prompts() -> list[str]:
     return [
         f"What is {' + '.join(str(n * k % 97) for k in range(1, 3 + n % 7))}?" for n in range(501)
@@ -219,21 +235,12 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    failure = None
-    try:
+    with exit_on_failure("quickstart"):
         prompts = read_prompts(args.prompts, args.text_key) if args.prompts else built_in_prompts()
         print(f"{len(prompts):,} prompts, {PRODUCERS} producers, {len(RANKS)} trainers", flush=True)
         with tempfile.TemporaryDirectory() as name:
             asyncio.run(until_sigterm(run(prompts, args.storage, Path(name))))
             records = {rank: json.loads(record_of(rank, Path(name)).read_text()) for rank in RANKS}
-    except* (PromptsError, ChildProcessError, tqasync.Error) as errors:
-        failure = "\n".join(f"quickstart: {error}" for error in errors.exceptions)
-    except* KeyboardInterrupt:
-        failure = 128 + signal.SIGINT
-    except* asyncio.CancelledError:
-        failure = 128 + signal.SIGTERM
-    if failure:
-        sys.exit(failure)
 
     for rank, record in records.items():
         steps = len({micro_batch["step"] for micro_batch in record})

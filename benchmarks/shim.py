@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import os
 import sys
-import warnings
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -55,14 +54,14 @@ async def _side(system: str, home: Path, cluster: str | None) -> AsyncIterator[S
     keep_ray_offline(home)
     # The original lowers its default of 8 to this by itself, but pays for a warning on every call.
     os.environ["TQ_NUM_THREADS"] = str(min(8, psutil.cpu_count(logical=False) or 1))
+    os.environ["TQASYNC_SHIM"] = "0" if system == BASELINE else "1"
     if system != BASELINE:
         sys.path.insert(0, str(SHIM))
-        warnings.filterwarnings("ignore", "TransferQueue .* is installed beside")
     import ray
     import transfer_queue as tq  # type: ignore[import-untyped]
 
     if tq.init.__module__.startswith("tqasync") == (system == BASELINE):
-        raise RuntimeError("install transferqueue==0.1.11, and not the shim, to compare them")
+        raise RuntimeError("install transferqueue==0.1.11 to compare it with the shim")
     local = {} if cluster else {"num_cpus": 8, "include_dashboard": False}
     with ray.init(cluster or "local", logging_level=ERROR, log_to_driver=False, **local) as joined:
         tq.init()

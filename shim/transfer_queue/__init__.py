@@ -1,6 +1,6 @@
 """tqasync under TransferQueue's name, for programs that were written against that."""
 
-import warnings
+import logging
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError
 from importlib.metadata import version as _version
@@ -11,10 +11,8 @@ from tqasync.integrations.transfer_queue import __version__ as __version__
 from transfer_queue import client, dataloader, interface, metadata, sampler, storage  # noqa: F401
 
 with suppress(PackageNotFoundError):
-    warnings.warn(
-        f"TransferQueue {_version('transferqueue')} is installed beside tqasync's shim, "
-        "and both provide `transfer_queue`. This process runs tqasync, but others may not. "
-        "Run `pip uninstall transferqueue tqasync-transfer-queue`, then install just one",
-        RuntimeWarning,
-        stacklevel=2,
+    logging.getLogger("tqasync.shim").warning(
+        "`transfer_queue` is tqasync's shim, and not the TransferQueue %s that is installed too. "
+        "Set TQASYNC_SHIM=0 to use that one",
+        _version("transferqueue"),
     )

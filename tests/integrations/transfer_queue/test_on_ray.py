@@ -57,6 +57,11 @@ def test_init_follows_its_config_and_close_removes_every_actor(ray, monkeypatch)
         assert config.controller.sampler == "SequentialSampler"
         assert "***" in repr(config.controller.zmq_info)
 
+        client.close()
+        assert tq.init() is None
+        assert tq.kv_list() == {}
+        client = tq.get_client()
+
         rows = TensorDict({"x": torch.ones(2)}, [2])
         client.put(rows, partition_id="p")
         assert client.get_consumption_status("t", "p")[0].tolist() == [0, 1, 2]

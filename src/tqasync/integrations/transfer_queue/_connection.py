@@ -81,6 +81,10 @@ class ShimConnection:
             raise RuntimeError(f"the TransferQueue controller refused this call: {failure}")
         return result
 
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
     def close(self) -> None:
         self._finalizer()
 

@@ -6,6 +6,7 @@ nox -R                     reuse the environment as it is
 nox -s lowest              the tests that need no server, at every lower bound
 nox -s benchmarks          compare with TransferQueue, Redis Streams and Ray
 nox -s compat              play the same calls on TransferQueue and on the shim
+nox -s frameworks          run inside verl and others, each in an environment of its own
 nox -s megatron            compare `sources.gpt` with megatron-core's own builder
 nox -s gpu                 the tests that need a CUDA device
 nox -s outages             silent hosts and outages, with the default timeouts
@@ -146,8 +147,32 @@ def compat(session: nox.Session) -> None:
     folders = [f"{session.create_tmp()}/{name}" for name in packages]
     for folder, package in zip(folders, packages.values(), strict=True):
         session.install("--no-deps", "--upgrade", "--target", folder, package)
+    folders[-1] += "/tqasync_shim"  # Python reads no `.pth` file in such a folder
     comparison = "tests.integrations.transfer_queue.compat"
     session.run("python", "-m", comparison, *folders, *session.posargs)
+
+
+# verl's trainer also imports these three of its extra `verl-core`, whose others need a GPU stack.
+VERL = ["verl==0.9.1", "transferqueue==0.1.11", "cachetools", "fastapi", "uvicorn", "hatchling"]
+SWITCH = [".[ray]", "./shim"]
+
+# Each environment's folder in tests/frameworks, and what it installs, one `pip install` at a time.
+FRAMEWORKS = {
+    "verl": ("verl", [VERL, SWITCH]),
+    "verl-after-shim": ("verl", [SWITCH, VERL, [".[verl]"]]),
+}
+
+
+@nox.session
+@nox.parametrize("environment", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+def frameworks(session: nox.Session, environment: str) -> None:
+    """Run tqasync inside a framework's real packages. Arguments go to pytest."""
+    folder, installs = FRAMEWORKS[environment]
+    tools = ["hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
+    install(session, "-c", PINS, *tools)
+    for requirements in installs:
+        session.install("torch==2.13.0", *requirements)
+    session.run("python", "-m", "pytest", f"tests/frameworks/{folder}", *session.posargs)
 
 
 @nox.session

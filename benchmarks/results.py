@@ -22,6 +22,7 @@ from benchmarks.systems.transfer_queue import TransferQueue
 from benchmarks.workloads.protocols import Unit
 
 BASELINE = TransferQueue.name
+VERL_ON_SHIM, VERL_WOKEN = "verl's buffer on the shim", "the woken buffer"
 
 # The pairs of systems that are compared, and how many times as fast the first must be, by workload.
 TARGETS: dict[tuple[str, str], dict[str, float]] = {
@@ -53,6 +54,8 @@ TARGETS: dict[tuple[str, str], dict[str, float]] = {
     ("tqasync", TorchQueue.name): {"dense": 1},
     ("tqasync on redis", BASELINE): {"rollout64": 10},
     ("shim", BASELINE): {"kv_dense": 5, "kv_put64": 15, "kv_list": 1.5},
+    (VERL_ON_SHIM, BASELINE): {},
+    (VERL_WOKEN, BASELINE): {"handover": 10},
 }
 
 PACKAGES = {"tqasync", "transferqueue", "ray", "redis", "torch", "tensordict", "uvloop"}

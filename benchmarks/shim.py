@@ -153,7 +153,7 @@ WORKLOADS: dict[str, Callable[[Pair, int, float], float]] = {
 }
 
 
-def _start(stack: ExitStack, system: str) -> Pair:
+def start_pair(stack: ExitStack, system: str) -> Pair:
     print(f"starting {system}", file=sys.stderr)
     side = partial(_side, system, Path(stack.enter_context(TemporaryDirectory())))
     producer = stack.enter_context(Worker(f"{system} producer", partial(side, None)))
@@ -170,7 +170,7 @@ def main() -> int:
     options = parser.parse_args()
     results = []
     with ExitStack() as stack:
-        pairs = {system: _start(stack, system) for system in (BASELINE, "shim")}
+        pairs = {system: start_pair(stack, system) for system in (BASELINE, "shim")}
         for name in filter(options.workloads.__contains__, WORKLOADS):
             figures: dict[str, list[float]] = {system: [] for system in pairs}
             for run in range(1 + options.runs):

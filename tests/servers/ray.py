@@ -75,14 +75,16 @@ class RayCluster:
 
 
 @contextmanager
-def run_ray_cluster(transfer_queue: Path = ROOT / "shim", gpus: int = 0) -> Iterator[RayCluster]:
-    """Start a cluster whose workers and drivers import `transfer_queue` from that folder.
+def run_ray_cluster(
+    transfer_queue: Path | None = ROOT / "shim", gpus: int = 0
+) -> Iterator[RayCluster]:
+    """Start a cluster whose workers and drivers import `transfer_queue` from that folder, if any.
 
     Its last node has `gpus` logical GPUs. Ray needs no real ones for that.
     """
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        paths = [str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
+        paths = [transfer_queue and str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
         settings = offline_environment(Path(folder)) | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "RAY_TMPDIR": folder,

@@ -11,6 +11,7 @@ from tqasync._settings import Settings
 from tqasync.integrations import transfer_queue
 from tqasync.integrations.transfer_queue import _lifecycle as lifecycle
 from tqasync.integrations.transfer_queue._index_service import serve_index
+from tqasync.integrations.transfer_queue.store import SAMPLERS
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def start(monkeypatch):
     with ExitStack() as stack:
 
         def start(sampler=None, *, polling=True, row_limit=None, reservation=1):
-            queue = stack.enter_context(tqasync.sync.open(capacity="256MB"))
+            queue = stack.enter_context(tqasync.sync.open(capacity="256MB", samplers=SAMPLERS))
             server = serve_index(
                 queue.address,
                 Settings.load(),

@@ -11,6 +11,7 @@ from tqasync.integrations.ray import _deployment as deployment
 from tqasync.integrations.ray.actors import node_address
 from tqasync.integrations.transfer_queue import _config as configs
 from tqasync.integrations.transfer_queue._index_service import serve_index
+from tqasync.integrations.transfer_queue.store import SAMPLERS
 
 NAME = "TransferQueueController"
 NAMESPACE = "transfer_queue"
@@ -41,6 +42,7 @@ class TransferQueueController:
 
     def _start(self, reservation: int) -> None:
         config, arguments = self._config, configs.launch_arguments(self._config, _node_memories())
+        arguments["samplers"] = SAMPLERS | (arguments.get("samplers") or {})
         launched = self._stack.enter_context(deployment.launch(name=QUEUE, **arguments))
         address = launched.address
         settings = Settings.load(

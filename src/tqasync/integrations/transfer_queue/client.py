@@ -268,6 +268,19 @@ class TransferQueueClient:
         pauses = exponential_backoff(FIRST_PAUSE, _LONGEST_PAUSE, time.monotonic() + timeout)
         return await retry(attempt, pauses, on=TooFewRows)
 
+    async def _wait_for_tag(
+        self, partition_id: str, tag: str, values: Sequence[str], timeout: float | None = None
+    ) -> bool:
+        """Wait until a row's `tag` has one of the string `values`. TransferQueue lacks this call.
+
+        A row ends only one wait for these values, in any process, even if it took its value before
+        the call. So list the rows after each wait. Returns False if `timeout` seconds pass first,
+        or if the partition is removed.
+        """
+        if isinstance(values, str) or {type(text) for text in (tag, *values)} != {str}:
+            raise TypeError(f"give a tag's name and a list of strings, not {tag!r} and {values!r}")
+        return await self._conn.store.wait_for_tag(partition_id, tag, sorted(values), timeout)
+
     async def _describe(self, selection: IndexedRows, fields: Sequence[str] | None) -> BatchMeta:
         """Build a selection's `BatchMeta`, with `fields` or else the fields that all rows have.
 
@@ -364,6 +377,7 @@ class TransferQueueClient:
     kv_retrieve_meta, async_kv_retrieve_meta = _methods(_kv_retrieve_meta)
     kv_retrieve_keys, async_kv_retrieve_keys = _methods(_kv_retrieve_keys)
     kv_list, async_kv_list = _methods(_kv_list)
+    wait_for_tag, async_wait_for_tag = _methods(_wait_for_tag)
 
 
 def _to_tensors(indexes: list[int], marks: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,9 +12,15 @@ import tqasync
 from tqasync._async.tasks import TaskSet
 from tqasync.integrations.transfer_queue import _encoding as encoding
 from tqasync.integrations.transfer_queue._encoding import Column, Headers, header_name, values_name
+from tqasync.samplers.tag_value import TagValue
 
 MAX_SMALL_BYTES = 256 << 10
 _MAX_ROUND_BYTES = 8 << 20
+_MAX_MATCHES = 4096  # rows that one wait for a tag takes note of
+
+_TAG_SAMPLER = "tag_value"
+SAMPLERS = {_TAG_SAMPLER: TagValue}
+"""The samplers that the queue needs beside the built-in ones. Checkpoints store their names."""
 
 
 class StorageKeyNotFoundError(KeyError):
@@ -78,6 +84,30 @@ class Store:
                     tags.pop(None, None)
                 listed[name] = tags
         return listed  # type: ignore[return-value]
+
+    async def wait_for_tag(
+        self, partition: str, tag: str, values: list[str], timeout: float | None
+    ) -> bool:
+        """Wait for a row whose tag has one of these values, and which ended no earlier wait.
+
+        The queue's task remembers the earlier rows, so a change between two waits is not missed.
+        """
+        stream = self.queue.stream(
+            partition,
+            task=f"wait for {tag} in {values}",
+            fields=[],
+            batch_size=_MAX_MATCHES,
+            sampler=_TAG_SAMPLER,
+            sampler_options={"tag": tag, "values": values},
+            max_steps=1,
+            timeout=timeout,
+        )
+        try:
+            async with stream:
+                await anext(stream)
+        except (tqasync.Timeout, tqasync.NotFound):
+            return False
+        return True
 
     async def put(self, write: Write) -> tqasync.BatchMeta:
         if write.columns:

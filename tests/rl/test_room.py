@@ -194,6 +194,17 @@ async def test_a_put_overdraws_after_a_larger_one_that_its_partition_holds_only_
     assert len(await tq.find("weights")) == 5
 
 
+async def test_a_put_overdraws_while_its_callers_group_awaits_admission(tq, waiting):
+    await tq.declare("out", max_staleness=0, groups_per_version=1)
+    async with tq.group("out", 0) as group:
+        await group.put({"y": [0]})
+    await fill(tq, count=CAPACITY - 1)
+    async for _ in stream(tq, max_steps=1):
+        second = await waiting(enter(tq, None, "out"))
+        await tq.put("out", rows(2), timeout=0)
+        second.cancel()
+
+
 async def test_an_overdraft_ends_at_twice_the_capacity(tq):
     await tq.declare("train", tasks=["update"])
     async with tq.group("train", 0) as group:

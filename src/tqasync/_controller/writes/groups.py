@@ -132,7 +132,7 @@ class GroupHandler:
         parked = self.parked.park(
             key, session, request, attempt, explain_wait, cancelled=release, ended=ended
         )
-        self._overdrafts.watch(room, parked)
+        self._overdrafts.watch(room, parked, key)
 
     def _admit(
         self, session: Session, partition: Partition, request: wire.OpenGroup

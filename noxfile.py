@@ -4,6 +4,7 @@ nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s lowest              the tests that need no server, at every lower bound
+nox -s python313           the same tests on Python 3.13 and the oldest torch, from conda-forge
 nox -s benchmarks          compare with TransferQueue, Redis Streams and Ray
 nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s frameworks          run inside verl and others, each in an environment of its own
@@ -65,14 +66,22 @@ def check(session: nox.Session) -> None:
         session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
 
 
-def lower_bounds() -> list[str]:
-    """Pin each dependency of the package and of its `EXTRAS` to its lower bound, except torch."""
+def lower_bounds() -> dict[str, str]:
+    """The lower bound of each dependency of the package and of its `EXTRAS`."""
     project = nox.project.load_toml("pyproject.toml")["project"]
     extras = project["optional-dependencies"]
     declared = [*project["dependencies"], *(each for extra in EXTRAS for each in extras[extra])]
     if unbounded := [each for each in declared if ">=" not in each]:
         raise ValueError(f"pyproject.toml gives no lower bound for {unbounded}")
-    return [each.replace(">=", "==") for each in declared if not each.startswith("torch>=")]
+    return dict(each.split(">=") for each in declared)
+
+
+def run_tests_without_servers(session: nox.Session) -> None:
+    session.run(
+        *("python", "-m", "pytest", "--numprocesses=2", "-m", "not server and not example"),
+        *session.posargs,
+        env={"PYTHONDONTWRITEBYTECODE": None},  # so what is imported is compiled, and only once
+    )
 
 
 def link_packages_of_check(session: nox.Session) -> None:
@@ -94,12 +103,20 @@ def lowest(session: nox.Session) -> None:
     """Run the tests that need no server at every lower bound. Arguments go to pytest."""
     link_packages_of_check(session)
     install(session, "-r", PINS)
-    session.install("--no-compile", "-r", LOWEST_PINS, *lower_bounds(), "-e", ".")
-    session.run(
-        *("python", "-m", "pytest", "--numprocesses=2", "-m", "not server and not example"),
-        *session.posargs,
-        env={"PYTHONDONTWRITEBYTECODE": None},  # so what is imported is compiled, and only once
-    )
+    oldest = [f"{name}=={bound}" for name, bound in lower_bounds().items() if name != "torch"]
+    session.install("--no-compile", "-r", LOWEST_PINS, *oldest, "-e", ".")
+    run_tests_without_servers(session)
+
+
+@nox.session(python="3.13", venv_backend="micromamba")
+def python313(session: nox.Session) -> None:
+    """Run the tests that need no server on Python 3.13, with torch at its lower bound."""
+    # PyPI's torch brings gigabytes of CUDA.
+    session.conda_install(f"pytorch={lower_bounds()['torch']}=cpu*", channel="conda-forge")
+    lines = Path(PINS).read_text().splitlines()
+    pins = [line for line in lines if line and not line.startswith(("#", "torch=="))]
+    session.install("--no-compile", *pins, "-e", ".")
+    run_tests_without_servers(session)
 
 
 @nox.session

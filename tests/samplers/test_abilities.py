@@ -29,7 +29,7 @@ def queue(factory):
         (Fifo(), {"StateDict", "Rewind", "Locality"}),
         (Shuffle(), {"StateDict", "Rewind", "FeedWindow", "ExplainWait"}),
         (WholeGroups(), {"StateDict", "NeedsTags", "WholeGroups"}),
-        (Priority(), {"StateDict", "NeedsTags", "CheckTags", "Shed", "ExplainWait"}),
+        (Priority(), {"StateDict", "NeedsTags", "CheckTags", "Shed", "ExplainWait", "RateLimit"}),
         (Highest(), set()),
     ],
 )

@@ -153,7 +153,8 @@ def _table(first: str, numbers: Sequence[str], *texts: str) -> Table:
     columns = [Column(f"  {first}", no_wrap=True)]
     columns += (Column(title, justify="right", no_wrap=True) for title in numbers)
     columns += (Column(title, overflow="ellipsis") for title in texts)
-    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+    # No padding on the left, which older releases of rich add to a first column of fixed width.
+    return Table(*columns, box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
 
 
 def _line(*parts: Text | str) -> Text:

@@ -31,5 +31,6 @@ def never_fits(partition: str, nbytes: int, capacity: int) -> Full:
     """The error for a write that is larger than its partition."""
     return Full(
         f"a write of {show_size(nbytes)} can never fit in partition {partition!r}, whose capacity "
-        f"is {show_size(capacity)}: put fewer rows at a time, or raise `capacity`"
+        f"is {show_size(capacity)}: put fewer rows at a time or smaller values, or raise "
+        "`capacity`"
     )

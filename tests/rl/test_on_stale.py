@@ -212,13 +212,94 @@ async def test_a_rollout_that_is_stale_from_its_start_is_warned_of(tq, prompts, 
     assert "were stale when it was admitted at version 1" in caplog.text
 
 
-async def test_a_stream_that_has_ended_before_its_first_group_is_warned_of(tq, caplog):
-    await put_prompts(tq, 2)
+async def test_a_stream_waits_for_its_first_group(tq, waiting):
+    await put_prompts(tq, 1)
     await tq.declare("train", tasks=["update"], **RETRY)
     async with prompt_stream(tq) as prompts:
-        for meta in [meta async for _, meta in prompts]:
+        _, meta = await anext(prompts)
+        for version in (1, 2):
+            again = await waiting(anext(prompts))
             await roll_out(tq, "a", [0], consumes=meta)
-    assert caplog.text.count("gives its prompts only to a new stream") == 1
+            await tq.set_version("train", version)
+            batch, meta = await again
+            assert batch["q"].tolist() == [0]
+
+
+def test_a_stream_whose_rows_no_group_consumes_ends_before_they_are_acked():
+    driver = new_driver()
+    client = driver.connect()
+    for retries in (False, True):
+        if retries:
+            client.declare("train", **RETRY)
+        name = f"rows {retries}"
+        client.put(name, [{"q": 0}])
+        client.call(wire.Seal, name)
+        reader = client.join((name, "read", 0), wire.TaskConfig(("q",), 1), manual=True)
+        reader.ask()
+        reader.ask()
+        assert reader.ended != retries
+        driver.wait(2)
+        assert reader.ended
+
+
+async def test_a_first_group_after_the_end_of_its_stream_is_refused(tq):
+    await put_prompts(tq, 2)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with prompt_stream(tq, max_steps=1) as prompts:  # which ends by the caller's wish
+        [meta] = [meta async for _, meta in prompts]
+        await roll_out(tq, "a", [0], consumes=meta)
+    await tq.clear("train")
+    await tq.put("more", {"q": [0]})
+    await tq.seal("more")
+    read = {"task": "roll", "fields": ["q"], "batch_size": 1, "ack": "manual", "timeout": 0.5}
+    async with tq.stream("more", **read) as prompts:
+        [meta] = [meta async for _, meta in prompts]
+        with pytest.raises(ConfigError, match="ended before its first group"):
+            await roll_out(tq, "b", [0], consumes=meta)
+        await tq.ack(meta)
+
+
+async def test_a_stream_waits_for_the_prompt_that_a_deadline_may_give_back(tq, waiting):
+    await put_prompts(tq, 1)
+    async with prompt_stream(tq) as prompts:
+        _, meta = await anext(prompts)
+        hung = await tq.group("train", "hung", consumes=meta, deadline=600).__aenter__()
+        again = await waiting(anext(prompts))
+        await tq.drop_group("train", "hung")
+        with pytest.raises(tqasync.LeaseLost):
+            await hung.__aexit__(None, None, None)
+        await roll_out(tq, "a", [0], consumes=(await again)[1], deadline=600)
+        await assert_done(tq, prompts)
+
+
+async def test_the_held_prompts_of_a_feed_outlast_a_checkpoint_and_an_older_state(tq, tmp_path):
+    def feed(tq):
+        rows = [{"q": prompt} for prompt in range(2)]
+        return tq.feed("prompts", rows, tasks=["roll"], batch_size=1)
+
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with feed(tq), prompt_stream(tq, rank=Rank(0, 1)) as prompts:
+        await roll_out_next(tq, prompts)
+        state = prompts.state_dict()
+        await roll_out_next(tq, prompts)
+        await tq.checkpoint(tmp_path / "queue")
+    async with tqasync.open() as restored:
+        await restored.restore(tmp_path / "queue")
+        async with feed(restored):
+            with pytest.raises(ConfigError, match=r"holds 2 prompts.*load no state"):
+                await prompt_stream(restored, rank=Rank(0, 1)).load_state_dict(state)
+            await restored.set_version("train", 1)
+            prompts = prompt_stream(restored, rank=Rank(0, 1))
+            assert {await roll_out_next(restored, prompts) for _ in range(2)} == {0, 1}
+
+
+async def test_a_prompt_from_a_shard_is_refused(tq):
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with tqasync.DatasetManager(tq, {"prompts": [{"q": 0}]}) as manager:
+        shard = await manager.get_dataset_shard("prompts", 0, batch_size=1)
+        async for _, meta in shard:
+            with pytest.raises(ConfigError, match="reads a shard"):
+                await roll_out(tq, "a", [0], consumes=meta)
 
 
 async def test_a_group_whose_prompt_cannot_come_back_is_refused(tq):

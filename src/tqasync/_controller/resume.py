@@ -11,6 +11,8 @@ been restarted since.
    watermark covers. That is refused if they cannot be the rows that the watermark counts.
 3. If rows are missing for that, an ordered feed may put them again.
 
+A task with held prompts moves only in the first way.
+
 A load is planned whole before anything moves, so a refused one changes nothing. It detaches only
 the members that cannot go on from the loaded position:
 
@@ -39,6 +41,7 @@ from tqasync._controller.feed_interface import (
     ordered_feed,
 )
 from tqasync._controller.feeds.lifecycle import FeedSeeker
+from tqasync._controller.scheduling.explain import describe_held_prompts
 from tqasync._controller.scheduling.membership import Cohort, show_rank_id
 from tqasync._controller.scheduling.registry import Schedulers, producer_failed
 from tqasync._controller.scheduling.sampler_host import CheckedSampler, TaskFault
@@ -117,6 +120,9 @@ class SeekPlanner(NamedTuple):
             raise self._refusal(task, mark, conflict)
         if not restarts and steps is not None:
             return SeekPlan(task.key, mark, "finish", steps)
+        if task.held_prompts:  # going back would count them as read, and none would be retried
+            advice = "load no state, since the queue and its checkpoints keep the task's position"
+            raise self._refusal(task, mark, f"{describe_held_prompts(task)}; {advice}")
         if state.rank_id and not state.config.lockstep:
             why = "only ranks in lockstep can be moved, such as a lone rank=Rank(0, 1)"
         elif self.order is None:

@@ -24,6 +24,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tqasync import _wire as wire
+from tqasync._controller.feed_interface import pass_of
 from tqasync._controller.scheduling.expiry import fits
 from tqasync._controller.scheduling.membership import Member
 from tqasync._controller.scheduling.scheduler import TaskScheduler
@@ -44,11 +45,17 @@ class PromptHandler:
 
     # Holding
 
-    def expect(self, partition: Partition, lease_ref: wire.LeaseRef | None) -> None:
-        """Keep a prompt's stream open, if the group that is made of it may be retried."""
-        if lease_ref and partition.retries and (scheduler := self._find(lease_ref.task)):
+    def expect(
+        self, partition: Partition, lease_ref: wire.LeaseRef | None, deadline: float | None
+    ) -> None:
+        """Keep a prompt's stream open, if a retry or its group's deadline may give it back."""
+        if lease_ref is None or (scheduler := self._find(lease_ref.task)) is None:
+            return
+        if partition.retries:
             scheduler.expects_retries = True
             partition.groups.prompt_sources.add(lease_ref.task)
+        if deadline and (member := scheduler.members.get(lease_ref.stream)):
+            member.has_deadlines = True
 
     def check(self, partition: Partition, lease_ref: wire.LeaseRef | None) -> None:
         """Raise if the partition retries its groups, and could not retry one of this prompt."""
@@ -60,20 +67,29 @@ class PromptHandler:
                 "is no prompt to deliver again: pass consumes=<the prompt's meta>"
             )
         scheduler = self._find(lease_ref.task)
-        if scheduler and (obstacle := _obstacle(scheduler, lease_ref.stream)):
+        if scheduler and (obstacle := self._obstacle(scheduler, lease_ref.stream)):
             raise ConfigError(
                 f"{partition} has on_stale='retry', which cannot give a prompt back to a stream "
                 f"that {obstacle}, as that of {scheduler.task} does: change one or the other"
             )
-        member = scheduler.members.get(lease_ref.stream) if scheduler else None
-        if scheduler and member and member.record.ended and not scheduler.expects_retries:
-            text = (
-                f"the stream of {scheduler.task} has ended before the first group of {partition} "
-                "was entered, so on_stale='retry' gives its prompts only to a new stream: pass "
-                "max_unacked, with which a stream waits for its unacked rows"
+        if scheduler and not partition.sealed and _has_ended_early(scheduler, lease_ref.stream):
+            raise ConfigError(
+                f"{partition} has on_stale='retry', but the stream of {scheduler.task} ended "
+                "before its first group was entered, so no worker would get a prompt again: start "
+                "each group within the loop, and pass max_unacked, with which a stream waits for "
+                "its unacked rows"
             )
-            member.session.send(wire.Notice(text))
-        self.expect(partition, lease_ref)
+
+    def _obstacle(self, scheduler: TaskScheduler, stream: str) -> str | None:
+        """What keeps a stream of prompts from getting one again, if anything does."""
+        member = scheduler.members.get(stream)
+        if member and member.params.has_ack_lag:  # its last prompt and its end await each other
+            return "has ack_lag"
+        if pass_of(self._ledger, scheduler.partition.name):  # which no checkpoint holds
+            return "reads a shard in place of a tq.feed"
+        if scheduler.task.config.replicas is None:
+            return "has replicas=None"
+        return "draws with replacement" if scheduler.task.replays else None
 
     def check_put(self, partition: Partition, header: wire.WriteHeader) -> None:
         """As `check`, for a put that adds rows to groups of a fixed size."""
@@ -85,6 +101,7 @@ class PromptHandler:
                     f"{partition} has on_stale='retry', which needs to know each group's prompt: "
                     "put one whole group at a time, or use tq.group"
                 )
+            self.expect(partition, header.consumes, None)
 
     def hold_for_put(
         self, session: Session, partition: Partition, header: wire.WriteHeader
@@ -109,7 +126,8 @@ class PromptHandler:
             session.send(wire.Notice(_describe_stale_start(partition, group)))
         if not partition.retries and (age <= 0 or was_stale or fits(partition, group)):
             return
-        if (source := self._find(lease_ref.task)) is None or _obstacle(source, lease_ref.stream):
+        source = self._find(lease_ref.task)
+        if source is None or self._obstacle(source, lease_ref.stream):
             return  # which `check` has refused, if "retry" was declared in time
         key, positions = group.key if group.size else None, list(lease_ref.positions)
         self._ledger.apply(
@@ -216,11 +234,9 @@ def _describe_stale_start(partition: Partition, group: GroupRecord) -> str:
     )
 
 
-def _obstacle(scheduler: TaskScheduler, stream: str) -> str | None:
-    """What keeps a stream of prompts from getting one again, if anything does."""
+def _has_ended_early(scheduler: TaskScheduler, stream: str) -> bool:
+    """Whether a stream has ended short of its `max_steps`, and so has every other of its task."""
     member = scheduler.members.get(stream)
-    if member and member.params.has_ack_lag:  # its last prompt waits for an end that waits for it
-        return "has ack_lag"
-    if scheduler.task.config.replicas is None:
-        return "has replicas=None"
-    return "draws with replacement" if scheduler.task.replays else None
+    if member is None or not member.ended or member.record.begun == member.params.max_steps:
+        return False
+    return all(each.ended for each in scheduler.members.values())

@@ -61,6 +61,9 @@ from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord,
 from tqasync.errors import ConfigError, Error
 from tqasync.protocols import Request
 
+FIRST_GROUP_WAIT = 2.0
+"""For how many seconds a stream's end waits for a first group to consume its unacked rows."""
+
 
 class TaskScheduler:
     """Forms one task's steps, and delivers them to its members."""
@@ -282,7 +285,8 @@ class TaskScheduler:
 
     def _end(self, member: Member) -> bool:
         """End a member's stream, unless it must ack first. Returns whether it ended."""
-        if member.leases and member.params.manual and member.params.max_unacked:
+        params = member.params
+        if member.leases and params.manual and (params.max_unacked or member.has_deadlines):
             return False
         self._send_task_warning()
         if parked := member.stop_asking():
@@ -412,10 +416,30 @@ class TaskScheduler:
             cohort = member.cohort
             elsewhere = len(task.steps) - len(task.cohorts.get(cohort.name, ()))
             may_return = elsewhere and cohort.size is not None
-            if (member.leases or not may_return) and self._end(member):
+            may_end = member.leases or not may_return
+            if may_end and not self._put_off_end(member) and self._end(member):
                 ended = True
                 self.membership.close(cohort)
         return ended
+
+    def _put_off_end(self, member: Member) -> bool:
+        """Put off an idle member's end for a moment, if unacked rows may be prompts to retry.
+
+        Only a first group tells such rows from those that are acked after the stream's end.
+        """
+        parked, clock, partitions = member.asking, member.session.clock, self._ledger.partitions
+        if self.partition.retries or not (parked and member.params.manual):
+            return False
+        may_retry = (each.retries and not each.sealed for each in partitions.values())
+        if not (self._has_rows_in_steps and any(may_retry)):
+            return False
+        timeout = inf if parked.remaining is None else clock.now - parked.since + parked.remaining
+        until = parked.since + min(FIRST_GROUP_WAIT, timeout / 2)
+        if until <= clock.now:
+            return False
+        clock.cancel(member.end_timer)
+        member.end_timer = clock.at(until, partial(self.membership.mark_dirty, member))
+        return True
 
     def _free_slots_if_stuck(self) -> None:
         """Free the admission slots of the steps that a loaded state counts, if all else waits.

@@ -63,7 +63,7 @@ def settle(ledger: PromptLedger, partition: Partition, group: GroupRecord, *, re
 def link(partitions: Mapping[str, Partition]) -> None:
     """Tell the tasks of a loaded ledger which of their rows are held prompts.
 
-    A checkpoint leaves out the passes over datasets, and so the prompts that were read from one.
+    A prompt whose task is not in the ledger is left with no rows.
     """
     for partition in partitions.values():
         for group in partition.groups.with_prompt.values():

@@ -87,6 +87,7 @@ class GroupHandler:
             self._schedulers.check(lease_ref)
         self._schedulers.prompts.check(partition, lease_ref)
         self._check_reserve(partition, request.reserve)
+        self._schedulers.prompts.expect(partition, lease_ref, request.deadline)
         if key not in self.parked and (reply := attempt()):
             session.send(reply)
         else:
@@ -162,7 +163,7 @@ class GroupHandler:
         session.holds[owner.request] = self._open[record] = group
         if owner.lease_ref:
             self._schedulers.note_prompt(owner.lease_ref)
-        self._schedulers.prompts.expect(partition, owner.lease_ref)
+        self._schedulers.prompts.expect(partition, owner.lease_ref, owner.deadline)
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""

@@ -81,8 +81,9 @@ async def test_a_reserve_that_waits_for_the_learner_keeps_no_room_from_others(sm
         group.cancel()
 
 
-@pytest.mark.parametrize("options", [{"samples_per_insert": 2}, {"min_size": 5}])
-async def test_held_prompts_end_when_the_learner_needs_more_rows(tq, options):
+async def start_retried_rollouts(tq):
+    """Start a task that rolls out four prompts under "retry", and then seals."""
+
     async def produce():
         async for _, prompt in tq.stream("prompts", task="roll", fields=["x"], batch_size=1):
             async with tq.group("train", 0, consumes=prompt) as group:
@@ -92,7 +93,20 @@ async def test_held_prompts_end_when_the_learner_needs_more_rows(tq, options):
     await tq.declare("train", tasks=["update"], max_staleness=1, on_stale="retry")
     await tq.put("prompts", {"x": [0, 1, 2, 3]})
     await tq.seal("prompts")
-    producer = asyncio.create_task(produce())
+    return asyncio.create_task(produce())
+
+
+async def test_held_prompts_end_when_their_drawn_rows_go_stale_in_a_step(tq):
+    producer = await start_retried_rollouts(tq)
+    async for _, meta in learner(tq, ratio=1, timeout=5):
+        assert meta.step == 0
+        await tq.set_version("train", 2)
+    await producer
+
+
+@pytest.mark.parametrize("options", [{"samples_per_insert": 2}, {"min_size": 5}])
+async def test_held_prompts_end_when_the_learner_needs_more_rows(tq, options):
+    producer = await start_retried_rollouts(tq)
     steps = learner(tq, options=options | {"max_times_sampled": 3}, timeout=5)
     draws = sum([len(meta) async for _, meta in steps])
     await producer

@@ -152,15 +152,16 @@ class PromptHandler:
         floor = partition.oldest_allowed
         if stale := [each for each in changed if each.prompt and (each.oldest or 0) < floor]:
             trainers = list(filter(partition.is_trainer, partition.tasks.values()))
-            steps = (step for task in trainers for step in task.steps.values())
+            # A replay buffer keeps the rows that it has trained on, until they are stale. The ack
+            # of such a draw settles no row, so nothing would look at its prompt again.
+            retry = not any(task.replays for task in trainers)
+            steps = (step for task in trainers if retry for step in task.steps.values())
             started = {
                 group
                 for step in steps
                 if step.number is not None
                 for group in step.groups_at(step.open.nonzero()[0].tolist())
             }
-            # A replay buffer keeps the rows that it has trained on, until they are stale.
-            retry = not any(task.replays for task in trainers)
             self._settle(partition, (each for each in stale if each not in started), retry=retry)
         return len(groups.with_prompt) < before
 

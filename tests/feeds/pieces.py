@@ -33,9 +33,8 @@ async def drain(stream, field="n"):
 
 
 def real(batch, meta, field="n"):
-    return [
-        value for value, pad in zip(batch[field].tolist(), meta.padding, strict=True) if not pad
-    ]
+    values = batch.get(field).tolist()
+    return [value for value, pad in zip(values, meta.padding, strict=True) if not pad]
 
 
 def read(tq, partition="p", fields=("n",), **arguments):

@@ -84,7 +84,8 @@ def run_ray_cluster(
     """
     # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        paths = [transfer_queue and str(transfer_queue), str(ROOT), os.environ.get("PYTHONPATH")]
+        # The original has a package `tests` too, so the root goes first.
+        paths = [str(ROOT), transfer_queue and str(transfer_queue), os.environ.get("PYTHONPATH")]
         settings = offline_environment(Path(folder)) | {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "RAY_TMPDIR": folder,

@@ -17,7 +17,9 @@ def documented_overrides() -> list[str]:
 
 def compose(*overrides: str) -> DictConfig:
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", ["algorithm.adv_estimator=grpo", *overrides])
+        return hydra.compose(
+            "ppo_trainer", ["algorithm.adv_estimator=grpo", "critic.enable=False", *overrides]
+        )
 
 
 class Trainer(PPOTrainer):

@@ -21,7 +21,8 @@ async def test_a_feed_goes_on_from_a_checkpoint(tq, tmp_path, ordered):
         await tq.checkpoint(tmp_path / "saved")
     async with tqasync.open(restore=tmp_path / "saved") as restored:
         with pytest.raises(tqasync.Timeout, match="goes on once `feed` is called again"):
-            await drain(read(restored, batch_size=100, timeout=0))
+            async with read(restored, batch_size=100, timeout=0) as stream:
+                await drain(stream)
         async with feed(restored):
             rows = before + await drain(read(restored))
     assert (rows if ordered else sorted(rows)) == list(range(60))

@@ -4,7 +4,7 @@ nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
 nox -R                     reuse the environment as it is
 nox -s lowest              the tests that need no server, at every lower bound
-nox -s python313           the same tests on Python 3.13 and the oldest torch, from conda-forge
+nox -s python313           the same tests on Python 3.13, from conda-forge
 nox -s benchmarks          compare with TransferQueue, Redis Streams and Ray
 nox -s compat              play the same calls on TransferQueue and on the shim
 nox -s frameworks          run inside verl and others, each in an environment of its own
@@ -110,12 +110,13 @@ def lowest(session: nox.Session) -> None:
 
 @nox.session(python="3.13", venv_backend="micromamba")
 def python313(session: nox.Session) -> None:
-    """Run the tests that need no server on Python 3.13, with torch at its lower bound."""
-    # PyPI's torch brings gigabytes of CUDA.
-    session.conda_install(f"pytorch={lower_bounds()['torch']}=cpu*", channel="conda-forge")
+    """Run the tests that need no server on Python 3.13. Arguments go to pytest."""
+    # PyPI's torch brings gigabytes of CUDA, so pip is told to keep this build for CPUs.
+    torch = "2.14.1"
+    session.conda_install(f"pytorch={torch}=cpu*", channel="conda-forge")
     lines = Path(PINS).read_text().splitlines()
     pins = [line for line in lines if line and not line.startswith(("#", "torch=="))]
-    session.install("--no-compile", *pins, "-e", ".")
+    session.install("--no-compile", f"torch=={torch}", *pins, "-e", ".")
     run_tests_without_servers(session)
 
 

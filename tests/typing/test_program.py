@@ -28,9 +28,9 @@ def test_stream_arguments_equal_the_stream_options():
     assert tqasync.StreamArguments.__required_keys__ == required - {"partition"}
 
 
-def test_a_shard_takes_a_datasets_arguments_but_rank_and_requires_none():
+def test_a_shard_takes_the_arguments_of_a_ranks_dataset_and_requires_none():
     expected = get_type_hints(tqasync.DatasetArguments)
-    del expected["rank"]
+    del expected["rank"], expected["lease_timeout"]  # which ranks refuse
     for name in ("task", "fields", "batch_size", "epoch", "prefetch"):
         expected[name] |= None
     assert get_type_hints(tqasync.ShardArguments) == expected

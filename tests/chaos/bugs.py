@@ -50,8 +50,8 @@ def _follow(owner, name, afterwards):
 def answer_puts_before_the_commit():
     write, commit, answers = WriteHandler._commit, ControllerDriver._commit, []
 
-    def write_and_note(self, request, partition, ids):
-        reply = write(self, request, partition, ids)
+    def write_and_note(self, session, request, partition, ids):
+        reply = write(self, session, request, partition, ids)
         if partition.name == "prompts":
             answers.append(reply)
         return reply

@@ -331,6 +331,20 @@ async def test_a_checkpoint_remembers_which_fields_a_feed_has_had(tq, tmp_path):
         assert rows_of(await fed(restored, **arguments)) == CHANGING_AS_FED
 
 
+async def test_steps_with_different_fields_are_acked_together(tq):
+    release, rows = asyncio.Event(), []
+    async with (
+        manage(tq, numbers(24), batch_size=2, transform=held_at(4, release)) as manager,
+        aiter(await manager.get_dataset_shard("d", 0, ack_lag=12)) as shard,  # acks all at its exit
+    ):
+        async for batch, _ in shard:
+            rows += rows_of(batch)
+            if len(rows) == 4:
+                release.set()
+    assert ["late" in row for row in (rows[0], rows[-1])] == [False, True]
+    assert (await tq.status()).bytes == 0
+
+
 @pytest.mark.parametrize("as_shard", [False, True])
 @pytest.mark.parametrize("at", [4, 12])
 async def test_types_go_on_widening_after_a_controller_is_killed(tmp_path, as_shard, at):

@@ -16,7 +16,7 @@ from tqasync._controller.state.progress import ResumeVote, ResumeVotes
 from tqasync._controller.state.restores import LastRestore
 from tqasync._controller.state.table import Slots
 from tqasync._controller.state.task import LEASED, READY, SETTLED, WAITING, MemberRecord, Step, Task
-from tqasync._wire import DropInfo
+from tqasync._wire import BLOB, DropInfo
 from tqasync.protocols import Ids
 
 _OF_EPOCHS = facts.TaskConfigured, facts.EpochFact
@@ -249,7 +249,8 @@ def finish_steps(ledger: LedgerParts, partition: Partition, task: Task, ids: lis
             task.progress[task.counter_key(step)].finish(step.id)
         task.retire(step, frees_number=False)
     settle_rows(partition, task, _joined(rows), None)
-    ledger.blobs.unpin(_joined([step.cells for step in steps]))
+    # A shard's later steps may have more fields.
+    ledger.blobs.release(_joined([step.cells[..., BLOB].ravel() for step in steps]))
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:

@@ -36,8 +36,10 @@ class _ProcessState:
             self.detach()
             return False
         # Ray reuses its workers, so this process's client may belong to a closed system.
-        if self.client is None or self.client._last_conn.closed or controller != self.controller:
+        if self.client is None or controller != self.controller:
             self.connect(controller)
+        elif self.client._last_conn.closed:
+            self.connect(self.controller)  # unlike a handle found by name, it keeps the actor alive
         return True
 
     def connect(self, controller: Any) -> None:

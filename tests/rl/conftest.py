@@ -5,13 +5,13 @@ import pytest
 
 @pytest.fixture
 async def waiting(tq):
-    """Starts a call of `tq`, and checks that the controller has it and has not answered."""
+    """Starts a call of a queue, and checks that the controller has it and has not answered."""
     tasks = []
 
-    async def start(call):
+    async def start(call, queue=tq):
         tasks.append(task := asyncio.ensure_future(call))
         for _ in range(3):  # a stream joins before it asks, and answers come in order
-            await tq.status()
+            await queue.status()
         assert not task.done()
         return task
 

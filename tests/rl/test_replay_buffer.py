@@ -75,7 +75,7 @@ async def test_a_reserve_that_waits_for_the_learner_keeps_no_room_from_others(sm
         small.stream("other", task="update", fields=["x"], batch_size=1),
     ):
         await puts_until_one_waits(small)
-        group = await waiting(small.group("train", 0, reserve=capacity).__aenter__())
+        group = await waiting(small.group("train", 0, reserve=capacity).__aenter__(), small)
         assert len(await small.put("other", {"x": [1]}, timeout=0)) == 1
         assert not group.done()
         group.cancel()
@@ -228,7 +228,7 @@ async def test_a_buffer_that_fills_the_capacity_is_not_called_slow(small, waitin
     async with learner(small, options={"max_size": 11}, prefetch=1):
         _, reason = await puts_until_one_waits(small, size=90 * KB)
         assert "must hold `max_size` rows and a put more" in reason
-        await waiting(put(small, size=90 * KB))
+        await waiting(put(small, size=90 * KB), small)
         [finding] = (await small.status()).diagnosis
         assert (finding.kind, finding.task) == ("full", "update")
         assert "`max_size`" in finding.reason

@@ -109,7 +109,7 @@ def costs(tq: tqasync.sync.Queue, name: str, train: Train, runs: int) -> list[Fi
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.recording", description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="in one pass")
-    parser.add_argument("--runs", type=int, default=9, help="pairs of passes for each loop")
+    parser.add_argument("--runs", type=int, default=25, help="pairs of passes for each loop")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     options = parser.parse_args()
 

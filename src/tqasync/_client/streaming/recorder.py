@@ -36,7 +36,7 @@ MAX_UNWRITTEN_BYTES = 256 << 20
 
 _PART_BYTES = 32 << 20  # unless one step has more
 _ROW_BYTES = 512  # an estimate for a row's metadata, beside its tags
-_PAUSE_SECONDS = 0.1  # between two files, each of which costs as much CPU as many small steps
+_PAUSE_SECONDS = 1.0  # between two files, each of which costs as much CPU as many small steps
 
 
 class _BegunStep(NamedTuple):

@@ -8,6 +8,7 @@ import pytest
 from tests.controller.driver import CELL, Driver
 from tqasync import Error
 from tqasync import _wire as wire
+from tqasync._controller.state.incremental_work import SLICE
 
 CAPACITY = 24 * CELL
 TASK = ("p", "t", 0)
@@ -116,3 +117,51 @@ def test_a_checkpoint_forgets_dropped_rows_that_are_lost():
     assert client.call(wire.Find, "p", lost=True, dropped=True).drops
     client.call(wire.BeginCheckpoint)
     assert (dropped(client), driver.storage) == ({}, {})
+
+
+def put_stale(client, partition, rows):
+    """Put rows and have them dropped at once, as stale. Gives their ids."""
+    ids = client.put(partition, rows)
+    version = client.driver.machine.ledger.partitions[partition].version
+    client.call(wire.SetVersion, partition, version + 1)
+    return ids
+
+
+def keep(client, partition, limit):
+    client.declare(partition, tasks=("t",), keep_dropped=limit, max_staleness=0)
+    client.join((partition, "t", 0), wire.TaskConfig(fields=("x",), batch_size=1), prefetch=0)
+
+
+def test_rows_with_rare_fields_keep_their_values_as_others_come_and_go():
+    driver = Driver()
+    client, expected = driver.connect(), {}
+    keep(client, "p", 3000)
+    for turn, count in enumerate([2900, 5, 7, 2000, 3, 1500, 4]):
+        rows = [{"x": row} | {f"f{turn}.{n}": (n, row) for n in range(3)} for row in range(count)]
+        expected[turn] = put_stale(client, "p", rows)[-1], rows[-1]
+        driver.compact()
+        if turn % 3 == 2:
+            driver.restart()
+        for id, row in list(expected.values())[-3:]:
+            located = client.call(wire.Locate, "p", wire.pack_ids([id]))
+            assert driver.read(located.layout) == [row]
+            client.tell(wire.Cancel(located.id))
+    assert len(dropped(client)) == 3000
+
+
+@pytest.mark.parametrize("by_ids", [False, True])
+def test_a_clear_frees_dropped_rows_in_slices_and_they_give_way_first(by_ids):
+    many = 8 * SLICE
+    driver = Driver(capacity=(many + 1) * CELL)
+    client, ledger = driver.connect(), driver.machine.ledger
+    keep(client, "p", 1)
+    keep(client, "q", many)
+    [id] = put_stale(client, "p", [{"x": 7}])
+    ids = put_stale(client, "q", [{"x": row} for row in range(many)])
+    put = client.store("r", [{"x": 0}])
+    client.call(wire.Clear, "q", wire.pack_ids(ids) if by_ids else None)
+    assert "q" in ledger.pending_work
+    assert not client.call(wire.Find, "q", dropped=True).drops
+    client.call(wire.Write, *put)
+    assert dropped(client) == {id: {"x": 7}}
+    assert ledger.usage.stored == 2 * CELL == CELL * len(driver.storage)

@@ -1,7 +1,6 @@
 """Answers the requests that look up rows, and change nothing durable."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 import numpy as np
 from msgspec import msgpack
@@ -10,7 +9,7 @@ from tqasync import _wire as wire
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, Slots
 from tqasync._controller.state.bookkeeping import read_bytes
-from tqasync._controller.state.dropped import metadata_of, table_of
+from tqasync._controller.state.dropped import metadata_of
 from tqasync._controller.state.table import Table
 from tqasync._formatting import abbreviate, show_count, show_rows
 from tqasync._schema import show_field
@@ -53,13 +52,11 @@ def _find_dropped(
         )
     _warn_if_trimmed(partition, session)
     is_filtered = request.where or request.lost or (request.keys, request.fields) != (None, None)
-    ids = np.fromiter(islice(partition.dropped, None if is_filtered else request.limit), np.int64)
-    ascending = np.sort(ids)
-    copies = partition.copies_of(ascending)
-    table = table_of(copies, partition.table)
-    slots = ascending.searchsorted(ids)
+    ids = partition.dropped.ids()[: None if is_filtered else request.limit]
+    table = partition.dropped.gather(ids, partition.table)
+    slots = np.arange(len(ids))
     if request.keys is not None:
-        latest = dict(zip(table.values("key", slots) or (), slots.tolist(), strict=True))
+        latest = dict(zip(table.values("key", slots) or (), slots.tolist(), strict=False))
         if missing := [key for key in request.keys if key not in latest]:
             raise NotFound(
                 f"{partition} keeps no dropped row with key "
@@ -69,9 +66,8 @@ def _find_dropped(
             )
         slots = np.array([latest[key] for key in request.keys], np.intp)
     slots, fields = _filter(partition, table, slots, request)
-    drops = [partition.dropped[id].drop for id in ascending[slots].tolist()]
-    row_metadata = metadata_of([copies[slot] for slot in slots])
-    return wire.Found(request.id, row_metadata, fields, drops, lineage)
+    drops = partition.dropped.drops(ids[slots])
+    return wire.Found(request.id, metadata_of(table, slots), fields, drops, lineage)
 
 
 def _warn_if_trimmed(partition: Partition, session: Session) -> None:
@@ -120,7 +116,7 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
     table, ids = partition.table, wire.unpack_ids(request.ids)
     slots, found = table.search(ids)
     absent, keeps_dropped = ids[~found].tolist(), partition.schema.declared.keep_dropped
-    if gone := [id for id in absent if id not in partition.dropped]:
+    if gone := partition.dropped.unknown(absent):
         raise NotFound(
             f"{partition} no longer has {show_rows(gone, [None] * len(gone))}: "
             "rows go when they are cleared, or acked by every declared task"
@@ -128,7 +124,7 @@ def locate(ledger: Ledger, session: Session, request: wire.Locate) -> wire.Locat
             ids=gone,
         )
     if absent:
-        table = table_of(partition.copies_of(np.unique(ids)), table)
+        table = partition.dropped.gather(np.unique(ids), table)
         slots = table.slots_of(ids)
     distinct = slots if len(slots) <= _FEW_ROWS else np.unique(slots)
     if request.fields is None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
+from tqasync._controller.persistence.dropped import save_dropped
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.state import Ledger, MemberRecord, Partition, Step, Task
@@ -149,14 +150,9 @@ def _save_partition(
         row_groups=rows.items(groups, _group_ids),
         groups=_save_groups(partition, () if groups is None else groups[: table.end].tolist()),
         blobs=blobs.of(partition.usage),
-        dropped=_save_dropped(partition),
+        dropped=save_dropped(partition),
         tasks=[_save_task(by_task[task], rows) for task in partition.tasks.values()],
     )
-
-
-def _save_dropped(partition: Partition) -> Any:
-    rows = list(partition.dropped.values())
-    return rows and Deferred.items(len(rows), (rows[part] for part in slices(len(rows))))
 
 
 def _save_sparse_cells(table: Table) -> snapshot.SavedSparseCells | None:

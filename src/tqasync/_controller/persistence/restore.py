@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from tqasync._controller.persistence import snapshot
+from tqasync._controller.persistence.dropped import load_dropped
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.sampler_host import CheckedSampler
 from tqasync._controller.sessions import Session
@@ -100,8 +101,7 @@ def _load_partition(partition: Partition, saved: snapshot.SavedPartition) -> Non
         partition.tasks[task.key] = _load_task(partition.table, task, groups)
     if saved.dropped:
         numbers = dict(zip(stored.numbers.tolist(), added.tolist(), strict=True))
-        for row in saved.dropped:
-            partition.dropped.store(row.renumbered(numbers))
+        load_dropped(partition, saved.dropped, numbers)
     partition.estimate_bookkeeping()
     blobs.release(added)  # frees those that only a reader held
 

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tqasync import _wire as wire
 from tqasync._controller.state import Mask
-from tqasync._controller.state.dropped import DroppedRow
 from tqasync._controller.state.epochs import EpochArchive
 from tqasync._controller.state.feeds import FeedRegistry
 from tqasync._controller.state.fences import Fence
@@ -143,6 +142,22 @@ class SavedSparseCells(Saved, frozen=True):
     rows: Ids = field(name="rows")  # indexes into the partition's rows
     fields: NDArray[np.uint32] = field(name="fields")  # indexes into the schema's fields
     cells: NDArray[np.uint32] = field(name="cells")
+
+
+class RowCopy(Struct, frozen=True, array_like=True, gc=False):
+    """What a table held of one row."""
+
+    row_metadata: wire.RowMetadata
+    cells: dict[str, tuple[int, int, int, int]]  # of the fields that it has
+
+
+class DroppedRow(Struct, frozen=True, array_like=True, gc=False):
+    """The record of one dropped row."""
+
+    id: int
+    drop: wire.DropInfo
+    epoch: int = 0  # of the task that dropped it
+    copy: RowCopy | None = None  # None while the table has the row
 
 
 class SavedPartition(Saved, frozen=True):

@@ -6,6 +6,7 @@ controller has held, another may restore.
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tqasync._controller.persistence.snapshot import SavedPartition, SavedStep, 
 from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord
 from tqasync._controller.state.task import LEASED, SETTLED
-from tqasync._wire import BLOB, CELL_WORDS, MiniStep, Watermark, decode, pack_ids
+from tqasync._wire import BLOB, CELL_WORDS, MiniStep, Watermark, decode
 from tqasync.protocols import Ids
 
 _DTYPES = {
@@ -113,16 +114,21 @@ def _check_dropped(partition: SavedPartition, next_row: int) -> None:
     ids = np.array([row.id for row in rows], np.int64)
     _check_ids("dropped rows", ids, next_row)
     _check_distinct("dropped rows", ids.tolist())
-    for row, is_live in zip(rows, np.isin(ids, partition.ids).tolist(), strict=True):
-        _require("the dropped rows", is_live == (row.copy is None))
-        if row.copy:
-            packed, *columns = astuple(row.copy.row_metadata)
-            _require("the dropped rows", packed == pack_ids([row.id]))
-            _check_lengths("dropped rows", 1, *columns)
-            _check_tags(row.copy.row_metadata.tags)
-            _check_fields(tuple(row.copy.cells), partition)
-            words = (word for cell in row.copy.cells.values() for word in cell)
-            _require("the dropped rows' cells", all(0 <= word < 2**32 for word in words))
+    _require("the dropped rows", all(0 <= row.epoch < 2**63 for row in rows))
+    has_copy = np.array([row.copy is not None for row in rows], bool)
+    _require("the dropped rows", bool((np.isin(ids, partition.ids) != has_copy).all()))
+    if not (copies := [row.copy for row in rows if row.copy]):
+        return
+    parts = [copy.row_metadata for copy in copies]
+    _require("the dropped rows", all(len(each.ids) == ids.itemsize for each in parts))
+    _require("the dropped rows", b"".join(each.ids for each in parts) == ids[has_copy].tobytes())
+    _check_lengths("dropped rows", 1, *(column for each in parts for column in astuple(each)[1:]))
+    _check_tags([each.tags[0] for each in parts if each.tags])
+    versions = (each.versions[0] for each in parts if each.versions)
+    _require("the dropped rows", all(0 <= version < 2**63 for version in versions))
+    _check_fields(tuple({name for copy in copies for name in copy.cells}), partition)
+    words = set(chain.from_iterable(cell for copy in copies for cell in copy.cells.values()))
+    _require("the dropped rows' cells", all(0 <= word < 2**32 for word in words))
 
 
 def _check_groups(partition: SavedPartition, next_row: int) -> None:

@@ -175,21 +175,24 @@ class BlobRefCounts:
                 if left := by_unit.pop(unit, 0) - entry.counted:
                     by_unit[unit] = left
 
-    def retain_dropped(self, numbers: Iterable[int]) -> None:
+    def retain_dropped(self, numbers: NDArray[Any]) -> None:
         """Add a dropped row's reference for each number. Its blob must have another as yet."""
         references = self._dropped_references
-        for number in numbers:
-            references[number] = references.get(number, 0) + 1
+        for number, count in _tally(numbers).items():
+            references[number] = references.get(number, 0) + count
 
-    def release_dropped(self, numbers: Iterable[int]) -> None:
-        """Drop a dropped row's reference for each number."""
-        for number in numbers:
-            if left := self._dropped_references.pop(number) - 1:
-                self._dropped_references[number] = left
+    def release_dropped(self, numbers: NDArray[Any]) -> None:
+        """Drop a dropped row's reference for each number but 0."""
+        references, unused = self._dropped_references, []
+        for number, count in _tally(numbers[numbers != 0]).items():
+            if left := references.pop(number) - count:
+                references[number] = left
             elif number in self.only_dropped and (entry := self._entries[number]):
                 self._count_as_held(number, entry)
                 self._references[number] += 1
-                self.release(np.array([number]))
+                unused.append(number)
+        if unused:
+            self.release(np.array(unused))
 
     def bytes_freed_by(self, number: int, references: int) -> int:
         """The `dropped` bytes that a blob gives up if it loses so many dropped rows' references."""

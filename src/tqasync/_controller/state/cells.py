@@ -218,6 +218,12 @@ class CellStore:
             self._tally(new.fields, 1)
             self._sparse.replace(slots, old.part(~replaced).merged(new))
 
+    def copy_from(self, source: "CellStore", source_slots: Slots, slots: Slots, rows: int) -> None:
+        """As `write`, with all the cells of rows of a store whose fields have the same indexes."""
+        self.write(slots, source._dense_names, source.dense.take(source_slots, axis=0), rows)
+        if len((entries := source.sparse_entries(source_slots)).rows):
+            self.write_sparse(slots, self._write_dense(slots, entries))
+
     def set_size(self, name: str, size: int) -> None:
         """Give every cell of a field this size."""
         if (column := self.dense_columns.get(name)) is not None:
@@ -274,14 +280,18 @@ class CellStore:
         self.dense[:end, [self.dense_columns[name] for name in before]] = old[:end]
         if self._sparse and not self._sparse_rows.keys().isdisjoint(self._indexes(names)):
             slots = self._sparse.occupied()
-            entries = self._sparse.read(slots)
-            columns = self._positions_in(self._dense_names)[entries.fields]
-            moving = entries.part(columns >= 0)
-            self.dense[slots[moving.rows], columns[columns >= 0]] = moving.cells
-            self._tally(moving.fields, -1)
-            self._sparse.replace(slots, entries.part(columns < 0))
+            self._sparse.replace(slots, self._write_dense(slots, self._sparse.read(slots)))
+            for field in self._indexes(names):
+                self.sparse_count -= self._sparse_rows.pop(field, 0)
         if not self._sparse_rows:
             self._sparse = None
+
+    def _write_dense(self, slots: Slots, entries: Entries) -> Entries:
+        """Set those of these cells whose fields are dense, and return the others."""
+        columns = self._positions_in(self._dense_names)[entries.fields]
+        dense = entries.part(columns >= 0)
+        self.dense[slots[dense.rows], columns[columns >= 0]] = dense.cells
+        return entries.part(columns < 0)
 
     def _set_dense(self, names: Iterable[str]) -> None:
         """Start an empty dense array with these fields."""

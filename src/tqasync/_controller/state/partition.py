@@ -15,7 +15,7 @@ from tqasync import _wire as wire
 from tqasync._controller.state import facts
 from tqasync._controller.state.blobs import BlobRefCounts, Usage
 from tqasync._controller.state.bookkeeping import rows_bytes
-from tqasync._controller.state.dropped import DroppedRows, RowCopy, copy_rows
+from tqasync._controller.state.dropped import DroppedRows
 from tqasync._controller.state.epochs import ArchivedEpoch, EpochArchive
 from tqasync._controller.state.groups import GroupRecord, GroupRegistry
 from tqasync._controller.state.incremental_work import SlicedWork, slices
@@ -110,7 +110,8 @@ class Partition:
 
     def reset(self) -> None:
         """Reset all but the partition's name, usage, bookkeeping, readers and groups."""
-        self.dropped.forget_all()
+        for _ in self.dropped.empty():
+            pass
         self.schema = Schema()
         self.table = Table()
         self.coverage = FieldCoverage()
@@ -229,13 +230,6 @@ class Partition:
             table.values("version", slots),
             group_ids=groups and [group and group.id for group in groups],
         )
-
-    def copies_of(self, ids: Ids) -> list[RowCopy]:
-        """A copy of each of these rows, which must be in the table or among the dropped ones."""
-        slots, found = self.table.search(ids)
-        live = iter(copy_rows(self.table, slots[found], self.row_metadata(slots[found])))
-        records = map(self.dropped.get, ids.tolist())
-        return [(record and record.copy) or next(live) for record in records]
 
     def layout(self, names: Iterable[str], cells: wire.Cells, generation: int) -> wire.Layout:
         """Where to read these cells, for values of the types of a generation of the schema."""
@@ -506,9 +500,7 @@ class Partition:
 
     def remove(self, slots: Slots) -> None:
         if self.dropped:
-            ids = self.table.ids[slots].tolist()
-            if len(recorded := np.array([id for id in ids if id in self.dropped], np.int64)):
-                self.dropped.add_copies(recorded, self.copies_of(recorded))
+            self.dropped.add_copies(self.table, slots)
         self._release(self.table, slots, self.ids_by_key)
         self._unlist(slots)
 
@@ -541,8 +533,6 @@ class Partition:
     def clear(self, ids: Ids) -> SlicedWork:
         """Remove these rows. They use capacity until the returned work ends."""
         table = self.table
-        if self.dropped:
-            self.dropped.forget(ids.tolist())
         slots, old, ids_by_key = table.slots_of(ids), table.without_sparse_cells(), self.ids_by_key
         self.invalidate(self.groups_at(slots))
         self.blobs.unpin(table.cells.sparse_entries(slots).cells)
@@ -553,11 +543,10 @@ class Partition:
                 self._release(old, slots[part], ids_by_key)
                 yield
 
-        return release()
+        return chain(release(), self.dropped.clear(ids))
 
     def empty(self) -> SlicedWork:
         """Remove every row in constant time. They use capacity until the returned work ends."""
-        self.dropped.forget_all()
         groups = self._groups_in_use()
         self.invalidate(
             group for group in groups if group.live or self.groups.sized.get(group.key) is group
@@ -569,7 +558,8 @@ class Partition:
         self.coverage.remove_all()
         ids_by_key, self.ids_by_key = self.ids_by_key, {}
         forgetting = self.groups.forget_all()
-        return chain(forgetting, self._release_rows(self.table.take_all(), ids_by_key))
+        rows = self._release_rows(self.table.take_all(), ids_by_key)
+        return chain(forgetting, rows, self.dropped.empty())
 
     def _groups_in_use(self) -> set[GroupRecord]:
         """The groups that are reachable other than through their own rows."""

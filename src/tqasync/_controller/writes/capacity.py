@@ -206,7 +206,7 @@ class CapacityLimiter:
 
     def trim_dropped(self) -> None:
         """Forget the dropped rows whose room writes have taken."""
-        trim_dropped(self._ledger, self.capacity, self._bookkeeping.used)
+        trim_dropped(self._ledger, self.capacity, lambda: self._bookkeeping.used)
 
     # Waiting
 

@@ -12,7 +12,7 @@ from tqasync._controller.state.blobs import Usage
 from tqasync._controller.state.bookkeeping import blobs_bytes
 
 
-def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: int) -> None:
+def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: Callable[[], int]) -> None:
     """Bring dropped rows within every capacity, and within the bound on bookkeeping."""
     keeping = list(ledger.keeping_dropped.values())
 
@@ -24,6 +24,16 @@ def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: int) -> None:
     def largest_first(size: Callable[[Partition], int]) -> list[Partition]:
         return sorted(keeping, key=size, reverse=True)
 
+    def bookkeeping_excess() -> int:
+        dropped = ledger.bookkeeping.dropped + blobs_bytes(len(ledger.blobs.only_dropped))
+        return min(max(bookkeeping_used() + dropped - ledger.bookkeeping.bound, 0), dropped)
+
+    limits = [(each.usage, each.schema.declared.capacity) for each in keeping]
+    limits.append((ledger.usage, capacity))
+    while ledger.pending_work and (
+        bookkeeping_excess() or any(limit and _excess(used, limit) for used, limit in limits)
+    ):
+        ledger.pending_work.run_slice()  # rows that were cleared give way before any that are kept
     for partition in keeping:
         limit = partition.schema.declared.capacity
         if limit and (excess := _excess(partition.usage, limit)):
@@ -31,25 +41,19 @@ def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: int) -> None:
     if _excess(ledger.usage, capacity):
         for partition in largest_first(lambda each: each.usage.dropped):
             forget(partition, partition.dropped.oldest_taking(_excess(ledger.usage, capacity)))
-    room = ledger.bookkeeping.bound - bookkeeping_used
-    if _bookkeeping(ledger) > room:
+    if bookkeeping_excess():
         for partition in largest_first(lambda each: each.bookkeeping.dropped):
-            excess = _bookkeeping(ledger) - room
-            forget(partition, partition.dropped.oldest_taking_bookkeeping(excess))
+            forget(partition, partition.dropped.oldest_taking_bookkeeping(bookkeeping_excess()))
 
 
 def forget_lost(ledger: Ledger) -> None:
     """Forget the dropped rows whose unit is gone, so that they fail no checkpoint."""
-    lost = set(ledger.blobs.lost()) if ledger.keeping_dropped else None
+    lost = ledger.blobs.lost() if ledger.keeping_dropped else []
     for partition in ledger.keeping_dropped.values() if lost else ():
-        if ids := partition.dropped.using(lost or ()):
+        if ids := partition.dropped.using(lost):
             ledger.apply(facts.DroppedRowsForgotten(partition.name, ids))
 
 
 def _excess(usage: Usage, limit: int) -> int:
     """How many bytes of dropped rows lie beyond a limit."""
     return min(max(usage.stored + usage.reserved - usage.unclaimed - limit, 0), usage.dropped)
-
-
-def _bookkeeping(ledger: Ledger) -> int:
-    return ledger.bookkeeping.dropped + blobs_bytes(len(ledger.blobs.only_dropped))

@@ -19,15 +19,14 @@ from tqasync import _wire as wire
 from tqasync._async.tasks import for_each, ignore_outcome, shielded
 from tqasync._client.connection import Connection
 from tqasync._client.fetch.storage import StorageClient, Watchdog, connect_with_storage
+from tqasync._client.location import Location
 from tqasync._formats.checkpoint_file import CheckpointIndex, CheckpointReader, CheckpointWriter
 from tqasync._hosting import is_hosted
 from tqasync._net.address import Address
 from tqasync._plugins import scheme_of
 from tqasync._settings import Settings, StrPath, checked_url
-from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends._common.retry_policy import library_options
-from tqasync.errors import ConfigError, DataLost, Disconnected, Error, Full, NotFound
-from tqasync.protocols import Read, Site
+from tqasync.errors import ConfigError, DataLost, Disconnected, Full, NotFound
+from tqasync.protocols import Read
 
 T = TypeVar("T")
 
@@ -39,55 +38,40 @@ _FRAME_BLOBS = 4096
 _CONCURRENT_PUTS = 16
 
 
-@dataclass(repr=False)  # the URL and the options may hold secrets
+@dataclass
 class _Folder:
     """A checkpoint's folder or URL. One thread does all of its I/O, in order."""
 
-    url: str
-    options: Mapping[str, Any]
+    location: Location
     watchdog: Watchdog
     timeout: float | None
     """For any one wait of the save or the restore."""
 
     def __post_init__(self) -> None:
-        self.safe_url = RedactedUrl(Site(url=self.url, queue="", writer="", options=self.options))
         # Python joins an executor at exit, so a checkpoint is never left half moved or removed.
         self._thread = ThreadPoolExecutor(1, "tqasync-checkpoint")
 
-    def open_filesystem(self) -> tuple[Any, str]:
-        import fsspec
-
-        fresh = {"skip_instance_cache": True, "use_listings_cache": False}
-        fs, path = fsspec.core.url_to_fs(self.url, **fresh | library_options(self.options))
-        return fs, path.rstrip("/")
-
     def start(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        job = asyncio.wrap_future(self._thread.submit(self._diagnosed, work, *arguments))
+        def on_thread() -> T:
+            with self.location.access():
+                return work(*arguments)
+
+        job = asyncio.wrap_future(self._thread.submit(on_thread))
         job.add_done_callback(ignore_outcome)
         return job
 
     async def result(self, job: asyncio.Future[T]) -> T:
-        return await self.watchdog.watch(job, f"the checkpoint at {self.safe_url}", self.timeout)
+        return await self.watchdog.watch(job, f"the checkpoint at {self.location}", self.timeout)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await self.result(self.start(work, *arguments))
 
     async def close(self, last: Callable[[], None]) -> None:
         """Run `last` and stop the thread. A silent file system holds up the caller only briefly."""
-        job = self.start(last)
+        job = asyncio.wrap_future(self._thread.submit(last))
+        job.add_done_callback(ignore_outcome)
         self._thread.shutdown(wait=False)
         await shielded(asyncio.wait([job], timeout=3))
-
-    def _diagnosed(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work`, and turn a file system's error into one that names the checkpoint."""
-        from tqasync.backends.fsspec._folder import diagnose
-
-        try:
-            return work(*arguments)
-        except Error:
-            raise
-        except Exception as cause:  # noqa: BLE001 - a file system can raise anything
-            raise diagnose(self.safe_url, cause) from None
 
 
 @dataclass
@@ -120,7 +104,7 @@ class CheckpointClient:
         connection, folder = self.connection, self._folder(url, options, timeout)
         run, writer, begun = connection.run, None, None
         try:
-            writer = CheckpointWriter(*await folder.run(folder.open_filesystem))
+            writer = CheckpointWriter(*await folder.run(folder.location.open))
             begun = await connection.request(timeout, wire.BeginCheckpoint, timeout)
             run = connection.run
             await self._copy_out(begun.id, folder, writer)
@@ -181,7 +165,7 @@ class CheckpointClient:
         connection, folder = self.connection, self._folder(url, options, timeout)
         reader, stored, begun = None, _Names(), None
         try:
-            reader = CheckpointReader(*await folder.run(folder.open_filesystem))
+            reader = CheckpointReader(*await folder.run(folder.location.open))
             index, state = await folder.run(reader.begin)
             if replace:
                 begun = await connection.request(
@@ -195,7 +179,7 @@ class CheckpointClient:
             blobs = [stored[number] for number in range(len(stored))]
             await connection.request(timeout, wire.Restore, state, index.sizes, blobs, replace)
         except (ConfigError, DataLost, Full, NotFound) as error:
-            raise type(error)(f"cannot restore {folder.safe_url}: {error}") from None
+            raise type(error)(f"cannot restore {folder.location}: {error}") from None
         finally:
             # The controller keeps the blobs that a committed restore has named.
             connection.notify(wire.Discard(list(stored.values())))
@@ -225,7 +209,7 @@ class CheckpointClient:
         url = checked_url(location, "the place of a checkpoint")
         if options is None:
             options = self.default_options(scheme_of(url))
-        return _Folder(url, options, self.watchdog, checks.seconds("timeout", timeout))
+        return _Folder(Location(url, options), self.watchdog, checks.seconds("timeout", timeout))
 
     def default_options(self, scheme: str) -> dict[str, Any]:
         """The queue's `storage_options`, unless they are for storage of another kind."""

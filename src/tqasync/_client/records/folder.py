@@ -9,7 +9,6 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import IO, Any, Final, NamedTuple
 
 import msgspec
@@ -17,11 +16,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
+from tqasync._client.location import Location
 from tqasync._formats.common import check_format, is_local
-from tqasync.backends._common.redacted_url import RedactedUrl
-from tqasync.backends._common.retry_policy import library_options
-from tqasync.errors import DataLost, Error, Full
-from tqasync.protocols import Site
+from tqasync.errors import DataLost
 
 FORMAT: Final = 1
 
@@ -108,42 +105,18 @@ class Folder:
     """A folder of any file system, whose errors become an `Error` that names it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._options = url, options
-        self.safe_url = RedactedUrl(Site(url=url, queue="", writer="", options=options))
+        self.location = Location(url, options)
 
     def __str__(self) -> str:
-        return f"the record at {self.safe_url}"
-
-    @cached_property
-    def _place(self) -> tuple[Any, str]:
-        import fsspec
-
-        fresh = {"skip_instance_cache": True, "use_listings_cache": False}
-        fs, path = fsspec.core.url_to_fs(self._url, **fresh | library_options(self._options))
-        return fs, path.rstrip("/")
-
-    @contextmanager
-    def _access(self) -> Iterator[tuple[Any, str]]:
-        from tqasync.backends.fsspec._folder import diagnose
-
-        try:
-            yield self._place
-        except Error:
-            raise
-        except Exception as cause:  # noqa: BLE001 - a file system can raise anything
-            error = diagnose(self.safe_url, cause)
-            if isinstance(error, Full):  # whose advice is for a queue's storage
-                text = f"{self.safe_url} is full ({self.safe_url.quote(cause)}): free some space"
-                error = Full(text)
-            raise error from None
+        return f"the record at {self.location}"
 
     def create(self) -> None:
-        with self._access() as (fs, path):
+        with self.location.access() as (fs, path):
             if not fs.async_impl:  # an object store has no folders, and would make a bucket
                 fs.makedirs(path, exist_ok=True)
 
     def read(self, name: str) -> bytes:
-        with self._access() as (fs, path):
+        with self.location.access() as (fs, path):
             try:
                 return bytes(fs.cat_file(f"{path}/{name}"))
             except FileNotFoundError:
@@ -151,7 +124,7 @@ class Folder:
 
     def write(self, name: str, *pieces: bytes | memoryview) -> None:
         """Write or replace a file, which nobody sees in part."""
-        with self._access() as (fs, path):
+        with self.location.access() as (fs, path):
             if is_local(fs):
                 with _replacing(path, name) as file:
                     file.writelines(pieces)
@@ -161,7 +134,7 @@ class Folder:
     @contextmanager
     def create_file(self, name: str) -> Iterator[IO[bytes]]:
         """As `write`, for a file that may not fit in memory. After an error nothing is written."""
-        with self._access() as (fs, path):
+        with self.location.access() as (fs, path):
             if is_local(fs):
                 with _replacing(path, name) as file:
                     yield file
@@ -173,7 +146,7 @@ class Folder:
 
     def streams(self) -> dict[StreamId, list[Part]]:
         """List the streams that have any file here, with their parts, all in order."""
-        with self._access() as (fs, path):
+        with self.location.access() as (fs, path):
             try:
                 names = [entry.rpartition("/")[2] for entry in fs.ls(path, detail=False)]
             except FileNotFoundError:

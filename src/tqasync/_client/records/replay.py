@@ -158,7 +158,7 @@ def _streams_of(folder: Folder, rank: Rank | None) -> list[_RecordedStream]:
     ]
     if not listed:
         raise NotFound(
-            f"{folder.safe_url} holds no record: name the folder that `record=` was given"
+            f"{folder.location} holds no record: name the folder that `record=` was given"
         )
     written = [stream for stream in listed if not stream.is_empty] or listed[-1:]
     _check_one_job(written, listed)

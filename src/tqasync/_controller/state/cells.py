@@ -148,7 +148,7 @@ class CellStore:
     def entries(self, slots: Slots) -> Entries:
         """Every cell that these rows have."""
         dense = Entries.of(self.dense[slots], self._indexes(self._dense_names))
-        return dense.merged(self.sparse_entries(slots))
+        return dense.merged(self._sparse.read(slots)) if self._sparse else dense
 
     def having(self, slots: Slots, names: Collection[str]) -> Mask:
         """Which of these rows have all these fields."""

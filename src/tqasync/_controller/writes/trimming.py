@@ -28,11 +28,14 @@ def trim_dropped(ledger: Ledger, capacity: int, bookkeeping_used: Callable[[], i
         dropped = ledger.bookkeeping.dropped + blobs_bytes(len(ledger.blobs.only_dropped))
         return min(max(bookkeeping_used() + dropped - ledger.bookkeeping.bound, 0), dropped)
 
-    limits = [(each.usage, each.schema.declared.capacity) for each in keeping]
-    limits.append((ledger.usage, capacity))
-    while ledger.pending_work and (
-        bookkeeping_excess() or any(limit and _excess(used, limit) for used, limit in limits)
-    ):
+    def is_over_a_limit() -> bool:
+        limits = ((each.usage, each.schema.declared.capacity) for each in keeping)
+        is_over = any(limit and _excess(usage, limit) for usage, limit in limits)
+        return bool(is_over or _excess(ledger.usage, capacity) or bookkeeping_excess())
+
+    if not is_over_a_limit():
+        return
+    while ledger.pending_work and is_over_a_limit():
         ledger.pending_work.run_slice()  # rows that were cleared give way before any that are kept
     for partition in keeping:
         limit = partition.schema.declared.capacity

@@ -6,9 +6,10 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple, Self, Unpack
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn, Self, Unpack
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -24,6 +25,7 @@ from tqasync._client.streaming.stream import Locate, Stream, split_arguments
 from tqasync._net.address import Address
 from tqasync._net.outages import known_controllers
 from tqasync._settings import Settings, warn_of_controller_settings
+from tqasync._torch import accelerate
 from tqasync._torch.workers import LoaderWorkers, WorkerSetup, run_transform
 from tqasync._wire import Watermark
 from tqasync.errors import ConfigError, LeaseLost
@@ -48,7 +50,8 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
 
     Raises:
         ConfigError: There is no address, or an argument is wrong. Iterating raises the errors of
-            `connect` and of a stream, and this one in a worker of a torch `DataLoader`.
+            `connect` and of a stream, and this one in a worker of a torch `DataLoader`, or under
+            one that Accelerate has prepared for several processes.
     """
 
     _finished_epoch: int | None = None
@@ -81,6 +84,14 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
     def __repr__(self) -> str:
         options = self._options
         return f"<StreamingDataset of task {options.task!r} in partition {options.partition!r}>"
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """The arguments of `Queue.stream` that it has, with their defaults. They are read-only."""
+        options = self._options
+        return MappingProxyType(
+            {each.name: getattr(options, each.name) for each in fields(options)}
+        )
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
         return self._iterate(self._options, self._transform)
@@ -193,6 +204,13 @@ class StreamingDataLoader:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        """Refuse a torch `DataLoader`, which takes the loader for a dataset of indexed rows."""
+        raise ConfigError(
+            f"the loader of {self.dataset!r} is no dataset for a torch DataLoader or a Trainer: "
+            "iterate it, or give its dataset to tqasync.integrations.transformers.StreamingTrainer"
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch over the rows."""
@@ -317,7 +335,7 @@ class _LoaderIterator:
         start: "IterationStart",
         keepalive: _KeepAlive | None = None,
     ) -> None:
-        self._keepalive = keepalive
+        self._keepalive, self._dataset = keepalive, dataset
         # A shard begins a new pass by itself, and a loaded state may lie at an epoch's end.
         is_loaded = start.tracker and start.tracker.loaded
         is_whole = not (start.locate or is_loaded or options.max_steps)
@@ -350,7 +368,11 @@ class _LoaderIterator:
         return self
 
     def __next__(self) -> tuple[Any, BatchMeta]:
-        is_first, self.has_started = not self.has_started, True
+        if is_first := not self.has_started:
+            accelerate.check_not_split(self._dataset, self._dataset._options.rank)
+            self.has_started = True
+            if accelerate.is_skipping():
+                return self._first_to_skip()
         if not self._finalizer.alive:
             if self.reopen:
                 self._successor = self.reopen()
@@ -369,6 +391,14 @@ class _LoaderIterator:
             if self.stream._async._has_failed:  # the traceback may keep this object for long
                 self._own_workers.close()
             raise
+
+    def _first_to_skip(self) -> tuple[Any, BatchMeta]:
+        """The first batch, for a caller that takes it for its epoch's first."""
+        batch, meta = self.__next__()
+        if meta.step:
+            self.close()
+            raise accelerate.skipped_twice(self._dataset, meta.step)
+        return batch, meta
 
     def close(self) -> None:
         self.reopen = None

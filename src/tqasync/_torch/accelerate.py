@@ -1,0 +1,61 @@
+"""Refuses an iteration of which Accelerate would hand only a part to the ranks.
+
+Accelerate tells a dataset nothing, and users put adapters of their own between the two. So its
+wrappers are looked for among the callers, once for each iteration.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tqasync.errors import ConfigError
+from tqasync.rank import Rank
+
+_MODULE = "accelerate.data_loader"
+_WAY_OUT = (
+    "Give it to tqasync.integrations.transformers.StreamingTrainer in place of Trainer. In a loop "
+    "of your own, iterate a tqasync.StreamingDataLoader with no torch DataLoader around it"
+)
+
+
+def check_not_split(dataset: object, rank: Rank | None) -> None:
+    """Raise if the caller is a loader that Accelerate has prepared for several processes."""
+    if (module := sys.modules.get(_MODULE)) is None:
+        return
+    has_all_rows = rank is not None and rank.dp_size == 1
+    for caller in _accelerate_callers():
+        if isinstance(caller, module.DataLoaderDispatcher) and caller.state.num_processes > 1:
+            raise ConfigError(
+                f"Accelerate would read {dataset!r} on rank 0 only (dispatch_batches), and "
+                f"leave the other ranks' rows unread. {_WAY_OUT}"
+            )
+        is_sharding = isinstance(caller, module.IterableDatasetShard) and caller.num_processes > 1
+        if is_sharding and not has_all_rows:
+            raise ConfigError(
+                f"Accelerate would shard {dataset!r} a second time, and discard all but 1 in "
+                f"{caller.num_processes} of its rows. {_WAY_OUT}"
+            )
+
+
+def is_skipping() -> bool:
+    """Whether the caller is a loader that discards its first batches, to resume by counting."""
+    return _MODULE in sys.modules and any(
+        getattr(caller, "skip_batches", 0) for caller in _accelerate_callers()
+    )
+
+
+def skipped_twice(dataset: object, step: int) -> ConfigError:
+    """The error for an iteration that starts after the batches that Accelerate means to skip."""
+    return ConfigError(
+        f"Accelerate would resume by skipping batches of {dataset!r}, which already continues at "
+        f"step {step}, and so discard rows that were never trained on. {_WAY_OUT}"
+    )
+
+
+def _accelerate_callers() -> Iterator[Any]:
+    """The `self` of each call on the stack that is in Accelerate's module of loaders."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == _MODULE:
+            yield frame.f_locals.get("self")

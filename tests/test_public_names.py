@@ -192,8 +192,8 @@ LOGGERS = """
     controller.keeping.recorder controller.monitor.monitor controller.sweeper feeds.hand feeds.pool
     integrations.ray.actors integrations.transfer_queue.columns integrations.transfer_queue.counter
     integrations.transfer_queue.dataset integrations.transfer_queue.indexed
-    integrations.transfer_queue.keyed plugins server.control server.lender server.listener
-    server.registry sources.cache sources.files sources.tables
+    integrations.transfer_queue.keyed integrations.transformers plugins server.control
+    server.lender server.listener server.registry sources.cache sources.files sources.tables
 """
 PACKAGE = Path(tqasync.__file__).parent
 

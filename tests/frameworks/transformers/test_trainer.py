@@ -1,0 +1,383 @@
+"""`StreamingTrainer` with the real `Trainer`, in this process and on two ranks."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback, default_data_collator
+
+import tqasync
+from tests.frameworks.transformers import launch, pieces
+from tests.frameworks.transformers.launch import documents_by_step, results
+from tests.frameworks.transformers.pieces import (
+    DOCUMENTS,
+    POINTS,
+    assert_same_weights,
+    make_args,
+    make_stream,
+    make_trainer,
+    managed,
+    put_documents,
+    train_on_shard,
+    weights_after,
+)
+from tqasync import ConfigError
+from tqasync.integrations import transformers as ours
+from tqasync.integrations.transformers import StreamingTrainer, stream_arguments
+
+pytestmark = pytest.mark.timeout(600)
+
+UNCOUNTED = {"transform": lambda columns: columns}  # a shard with a transform has no length
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def unbroken(folder):
+    return train_on_shard(make_args(folder / "unbroken", save_steps=1))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(folder, unbroken):
+    programs = "resumed own_token_counts stream line sharded_again dispatched killed"
+    return launch.run_on_two_ranks(folder, *programs.split())
+
+
+def checkpoint(trainer, step):
+    return f"{trainer.args.output_dir}/checkpoint-{step}"
+
+
+def documents(trainer):
+    return [n for step in trainer.recorder.steps.values() for n in step]
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_the_public_names():
+    assert ours.__all__ == ["StreamingTrainer", "stream_arguments"]
+
+
+def test_each_epoch_has_every_row_once_and_the_schedule_ends_with_the_last(unbroken):
+    first, second = documents(unbroken)[:113], documents(unbroken)[113:]
+    assert sorted(first) == sorted(second) == list(range(113))
+    assert first != second
+    assert unbroken.state.global_step == unbroken.state.max_steps == 16
+    assert_same_weights(
+        unbroken.model.state_dict(), weights_after(unbroken.recorder.steps.values())
+    )
+
+
+@pytest.mark.parametrize("step", [3, 7, 8, 9, 15, 16])
+def test_a_resume_gives_the_rows_the_log_and_the_weights_of_an_unbroken_run(
+    unbroken, tmp_path, step, caplog
+):
+    resumed = train_on_shard(make_args(tmp_path), checkpoint(unbroken, step))
+    assert resumed.recorder.steps == {n: unbroken.recorder.steps[n] for n in range(step, 16)}
+    assert_same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert logged(resumed, "epoch") == [n / 8 for n in range(1, 17)]
+    assert logged(resumed, "learning_rate") == logged(unbroken, "learning_rate")
+    assert not resumed.args.ignore_data_skip
+    assert [record for record in caplog.records if record.name.startswith("tqasync")] == []
+
+
+@pytest.mark.parametrize("step", [8, 11, 16])
+def test_a_shard_without_a_length_resumes_in_the_right_epoch(tmp_path, step):
+    first = train_on_shard(make_args(tmp_path, max_steps=18, save_steps=step), options=UNCOUNTED)
+    args = make_args(tmp_path / "again", max_steps=18)
+    resumed = train_on_shard(args, checkpoint(first, step), options=UNCOUNTED)
+    assert sorted(documents(first)[:226]) == sorted(2 * [*range(113)])
+    assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in range(step, 18)}
+    assert_same_weights(resumed.model.state_dict(), weights_after(first.recorder.steps.values()))
+
+
+@pytest.mark.parametrize("options", [{}, UNCOUNTED], ids=["length", "no length"])
+def test_a_checkpoint_from_an_epochs_end_resumes_with_the_next(unbroken, tmp_path, options):
+    args = make_args(tmp_path, max_steps=16, save_strategy="epoch")
+    first = train_on_shard(args, options=options)
+    resumed = train_on_shard(args, checkpoint(first, 8), options=options)
+    assert documents(resumed) == documents(unbroken)[113:]
+
+
+def test_a_resume_repeats_dropout_and_a_random_collator(tmp_path):
+    def train(checkpoint=None):
+        collate = pieces.make_collator()
+        return train_on_shard(
+            make_args(tmp_path, num_train_epochs=1),
+            checkpoint,
+            model=pieces.make_model(attention_dropout=0.5),
+            data_collator=lambda rows: collate([rows[n] for n in torch.randperm(len(rows))]),
+        )
+
+    first = train()
+    resumed = train(checkpoint(first, 5))
+    assert documents(resumed) == documents(first)[80:]
+    assert_same_weights(resumed.model.state_dict(), first.model.state_dict())
+
+
+def test_a_checkpoint_taken_within_a_step_does_not_count_that_step(unbroken, tmp_path):
+    class SaveOnSignal(TrainerCallback):  # as Trainer's `enable_jit_checkpoint` does
+        def on_pre_optimizer_step(self, args, state, control, **others):
+            if state.global_step in (3, 8):
+                trainer._save_checkpoint(trainer.model, None)
+
+    args = make_args(tmp_path, save_strategy="no")
+    with managed({"train": DOCUMENTS}) as manager:
+        shard = manager.get_dataset_shard("train", **stream_arguments(args))
+        trainer = make_trainer(shard, args, callbacks=[SaveOnSignal()])
+        trainer.train()
+    for step, rows in ((3, 48), (8, 113)):
+        resumed = train_on_shard(args, checkpoint(trainer, step))
+        assert documents(resumed) == documents(unbroken)[rows:]
+
+
+def test_save_only_model_keeps_the_position(unbroken, tmp_path):
+    first = train_on_shard(make_args(tmp_path, save_only_model=True, max_steps=10))
+    resumed = train_on_shard(make_args(tmp_path), checkpoint(first, 10))
+    assert documents(resumed) == documents(unbroken)[113 + 32 :]
+
+
+def test_a_checkpoint_without_the_state_needs_ignore_data_skip(unbroken, tmp_path):
+    copy = shutil.copytree(checkpoint(unbroken, 10), tmp_path / "checkpoint-10")
+    (copy / "tqasync_state.json").unlink()
+    with pytest.raises(ConfigError, match=r"which rows were trained on.*ignore_data_skip"):
+        train_on_shard(make_args(tmp_path), copy)
+    resumed = train_on_shard(make_args(tmp_path, ignore_data_skip=True), copy)
+    assert documents(resumed) == documents(unbroken)[113 : 113 + 6 * 16]
+
+
+def test_a_resume_with_another_step_size_or_source_is_refused(unbroken, tmp_path):
+    with pytest.raises(ConfigError, match="batch_size x dp_size 16, not 8"):
+        train_on_shard(make_args(tmp_path, gradient_accumulation_steps=4), checkpoint(unbroken, 3))
+    with pytest.raises(ConfigError, match="113"):
+        train_on_shard(make_args(tmp_path), checkpoint(unbroken, 3), source=DOCUMENTS[1:])
+
+
+def test_drop_last_drops_the_short_step_from_the_schedule_too(tmp_path):
+    trainer = train_on_shard(make_args(tmp_path, dataloader_drop_last=True, num_train_epochs=1))
+    assert (trainer.state.max_steps, len(set(documents(trainer)))) == (7, 112)
+
+
+@pytest.mark.parametrize("remove", [True, False])
+def test_the_collator_gets_lists_and_the_columns_that_trainer_would_give(tmp_path, remove):
+    given = []
+
+    def collate(rows):
+        given.extend(rows)
+        return pieces.make_collator()([{"input_ids": row["input_ids"]} for row in rows])
+
+    args = make_args(tmp_path, max_steps=1, remove_unused_columns=remove)
+    train_on_shard(args, options={"shuffle": False}, data_collator=collate)
+    expected = [{"input_ids": row["input_ids"]} if remove else row for row in DOCUMENTS[:16]]
+    assert given == expected
+
+
+def test_a_look_at_the_dataloader_changes_nothing(unbroken, tmp_path):
+    args = make_args(tmp_path, num_train_epochs=1)
+    with managed({"train": DOCUMENTS}) as manager:
+        trainer = make_trainer(manager.get_dataset_shard("train", **stream_arguments(args)), args)
+        batch = next(iter(trainer.get_train_dataloader()))
+        trainer.train()
+    assert batch.keys() == {"input_ids", "attention_mask", "labels"}
+    assert documents(trainer) == documents(unbroken)[:113]
+
+
+def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
+    args = make_args(tmp_path, eval_strategy="epoch")
+    with managed({"train": POINTS, "valid": POINTS[:11]}, shuffle=False) as manager:
+        shard = manager.get_dataset_shard("train", **stream_arguments(args))
+        valid = {"shard": manager.get_dataset_shard("valid", 0), "list": POINTS[:11]}
+        trainer = StreamingTrainer(pieces.Line(), args, train_dataset=shard, eval_dataset=valid)
+        trainer.train()
+        last = trainer.evaluate(valid["shard"])["eval_loss"]
+    shards, lists = (
+        [entry[key] for entry in trainer.state.log_history if key in entry]
+        for key in ("eval_shard_loss", "eval_list_loss")
+    )
+    assert shards == lists == [lists[0], last]
+
+
+# Streams
+
+
+def test_a_live_stream_is_acked_as_far_as_it_was_trained_on(tmp_path):
+    args = make_args(tmp_path, max_steps=3)
+    with tqasync.sync.open() as tq:
+        tq.declare("train", tasks=["fit"])
+        producer = threading.Thread(target=lambda: [put_documents(tq, [row]) for row in DOCUMENTS])
+        producer.start()
+        first, second = (make_trainer(make_stream(tq, args), args) for _ in range(2))
+        first.train()
+        second.train()
+        producer.join()
+        assert tq.status().partitions["train"].rows == 113 - 96
+    assert documents(first) + documents(second) == list(range(96))
+
+
+def test_short_steps_within_a_stream_are_one_optimiser_step_each(tmp_path):
+    ends = [5, 21, 22, 38]
+
+    class PutNext(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            put_documents(tq, DOCUMENTS[slice(*ends[state.global_step - 1 :][:2], 1)][:16])
+
+    args = make_args(tmp_path, max_steps=4)
+    with tqasync.sync.open() as tq:
+        put_documents(tq, DOCUMENTS[:5])
+        trainer = make_trainer(make_stream(tq, args, max_wait=0.01), args, callbacks=[PutNext()])
+        trainer.train()
+    steps = list(trainer.recorder.steps.values())
+    assert [step[-1] + 1 for step in steps] == ends
+    assert_same_weights(trainer.model.state_dict(), weights_after(steps))
+
+
+def test_a_stream_that_ends_early_ends_the_training_with_a_checkpoint(tmp_path, caplog):
+    args = make_args(tmp_path, max_steps=10**9)
+    with tqasync.sync.open() as tq:
+        put_documents(tq)
+        tq.seal("train")
+        trainer = make_trainer(make_stream(tq, args), args)
+        trainer.train()
+    assert documents(trainer) == list(range(113))
+    assert "has ended after 8 steps" in caplog.text
+    assert json.loads((tmp_path / "checkpoint-8" / "tqasync_state.json").read_text())["rows"] == 113
+
+
+@pytest.mark.parametrize(
+    ("event", "flag", "trained"),
+    [("on_substep_end", "should_training_stop", 0), ("on_step_end", "should_epoch_stop", 48)],
+)
+def test_a_callback_that_stops_neither_loses_nor_repeats_a_step(tmp_path, event, flag, trained):
+    def stop(self, args, state, control, **others):
+        setattr(control, flag, True)
+
+    args, callback = (
+        make_args(tmp_path, max_steps=3),
+        type("Stop", (TrainerCallback,), {event: stop}),
+    )
+    with tqasync.sync.open() as tq:
+        tq.declare("train", tasks=["fit"])
+        put_documents(tq)
+        make_trainer(make_stream(tq, args), args, callbacks=[callback]).train()
+        after = make_trainer(make_stream(tq, args), args)
+        after.train()
+    assert documents(after) == list(range(trained, trained + 48))
+
+
+def test_a_stream_resumes_with_the_queues_checkpoint_and_is_refused_if_its_rows_are_gone(tmp_path):
+    class SaveQueue(TrainerCallback):
+        def on_save(self, args, state, control, **others):
+            tq.checkpoint(f"{args.output_dir}/checkpoint-{state.global_step}/queue")
+
+    args = make_args(tmp_path, max_steps=7)
+    with tqasync.sync.open() as tq:
+        tq.declare("train", tasks=["fit"])
+        put_documents(tq)
+        first = make_trainer(make_stream(tq, args), args, callbacks=[SaveQueue()])
+        first.train()
+        with pytest.raises(ConfigError, match="freed"):
+            make_trainer(make_stream(tq, args), args).train(checkpoint(first, 5))
+    with tqasync.sync.open(restore=f"{checkpoint(first, 5)}/queue") as tq:
+        resumed = make_trainer(make_stream(tq, args), args)
+        resumed.train(checkpoint(first, 5))
+    assert documents(resumed) == list(range(80, 112))
+    assert_same_weights(resumed.model.state_dict(), first.model.state_dict())
+
+
+# Two ranks
+
+
+def test_two_ranks_killed_in_the_second_epoch_resume_on_one(folder, unbroken, two_ranks):
+    launch.assert_resumes_as_unbroken(folder / "killed", unbroken, make_args(folder / "killed"))
+
+
+def test_one_rank_resumes_on_two_with_workers(folder, unbroken, two_ranks):
+    first, second = results(folder / "resumed")
+    expected = documents_by_step(unbroken.recorder.steps)
+    found = documents_by_step(first["steps"], second["steps"])
+    assert found == {step: expected[step] for step in range(5, 16)}
+    assert_same_weights(second["weights"], unbroken.model.state_dict())
+
+
+def test_a_rank_without_rows_that_counts_only_its_own_tokens_adds_no_nan(folder, two_ranks):
+    for result in results(folder / "own_token_counts"):
+        assert all(weight.isfinite().all() for weight in result["weights"].values())
+
+
+def test_two_ranks_train_on_a_stream_once(folder, two_ranks):
+    launch.assert_stream_was_trained_on_once(folder / "stream")
+
+
+def test_a_mean_loss_weighs_each_row_of_an_uneven_step_alike(folder, two_ranks):
+    steps = [default_data_collator(rows) for rows in (POINTS[:16], POINTS[16:])]
+    for result in results(folder / "line"):
+        assert_same_weights(result["weights"], pieces.descend(pieces.Line(), 2 * steps))
+
+
+def test_predictions_on_a_split_shard_have_each_row_once(folder, two_ranks):
+    for result in results(folder / "line"):
+        assert result["labels"] == [point["labels"] for point in POINTS[:17]]
+
+
+def test_a_plain_trainer_or_accelerator_is_refused_on_two_ranks(folder, two_ranks):
+    for rank, message in enumerate(results(folder / "sharded_again")):
+        assert f"would shard <Shard of dataset 'train' for dp_rank {rank}> a second" in message
+    messages, _ = results(folder / "dispatched")
+    assert ["on rank 0 only (dispatch_batches)" in message for message in messages] == [True] * 3
+
+
+# Refusals
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "message"),
+    [
+        ({"batch_size": 8}, {}, "batch_size=8, not 16"),
+        ({"micro_batch_size": None}, {}, "micro_batch_size=16, not 2"),
+        ({"rank": tqasync.Rank(0, 2)}, {}, "dp_size=2.*, not Rank"),
+        ({"rank": None}, {}, "rank=None"),
+        ({"tail": "drop"}, {}, "tail='drop', not 'keep'"),
+        ({"ack": "manual"}, {}, "`ack`"),
+        ({"ack_lag": 1}, {}, "`ack_lag`"),
+        ({"max_steps": 3}, {}, "`max_steps`"),
+        ({"max_tokens": 9, "balance": "input_ids", "micro_batch_size": None}, {}, "`max_tokens`"),
+        ({"mini_batches": 2}, {}, "`mini_batches`"),
+        ({"passes": 2}, {}, "`passes`"),
+        ({}, {"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({}, {"accelerator_config": {"split_batches": True}}, "split_batches"),
+        ({}, {"max_steps": -1}, "needs max_steps.*may still be put"),
+    ],
+)
+def test_arguments_that_do_not_fit_are_refused(tmp_path, arguments, changes, message):
+    args = make_args(tmp_path, **{"max_steps": 3} | changes)
+    with tqasync.sync.open() as tq, pytest.raises(ConfigError, match=message):
+        make_trainer(make_stream(tq, args, **arguments), args)
+
+
+def test_what_is_no_dataset_to_train_or_evaluate_on_is_refused(tmp_path):
+    args = make_args(tmp_path, max_steps=3)
+    with tqasync.sync.open() as tq:
+        stream = make_stream(tq, args)
+        with pytest.raises(ConfigError, match="not a StreamingDataLoader"):
+            make_trainer(tqasync.StreamingDataLoader(stream), args)
+        with pytest.raises(ConfigError, match="cannot be evaluated on"):
+            make_trainer(stream, args, eval_dataset=stream)
+
+
+def test_model_parallelism_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "get_tp_size", lambda self: 2)
+    with pytest.raises(ConfigError, match="no tensor, context or sequence parallelism"):
+        train_on_shard(make_args(tmp_path))
+
+
+def test_a_plain_trainer_is_refused_a_loader(tmp_path):
+    with managed({"train": DOCUMENTS}) as manager:
+        loader = tqasync.StreamingDataLoader(manager.get_dataset_shard("train", 0))
+        with pytest.raises(ConfigError, match="is no dataset for a torch DataLoader or a Trainer"):
+            Trainer(pieces.make_model(), make_args(tmp_path), train_dataset=loader).train()

@@ -173,11 +173,17 @@ def compat(session: nox.Session) -> None:
 # verl's trainer also imports these three of its extra `verl-core`, whose others need a GPU stack.
 VERL = ["verl==0.9.1", "transferqueue==0.1.11", "cachetools", "fastapi", "uvicorn", "hatchling"]
 SWITCH = [".[ray]", "./shim"]
+TRL = ["trl==1.21.0", "transformers==5.27.1", "accelerate==1.16.0", "datasets==5.2.0"]
 
-# Each environment's folder in tests/frameworks, and what it installs, one `pip install` at a time.
+# Each environment's tests in tests/frameworks, and what it installs, one `pip install` at a time.
 FRAMEWORKS = {
     "verl": ("verl", [VERL, SWITCH]),
     "verl-after-shim": ("verl", [SWITCH, VERL, [".[verl]"]]),
+    "transformers": ("transformers", [[*TRL, ".[transformers]"]]),
+    "transformers-lowest": (
+        "transformers/test_trainer.py",  # TRL needs newer releases
+        [["transformers==4.56.0", "accelerate==1.10.0", ".[examples,transformers]"]],
+    ),
 }
 
 

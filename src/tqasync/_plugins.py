@@ -29,8 +29,12 @@ def supports(plugin: object, protocol: Callable[..., T]) -> TypeGuard[T]:
     This is `isinstance`, except that it sees the members that a wrapper forwards with
     `__getattr__`, as `isinstance` did before Python 3.12.
     """
-    members = {*dir(protocol), *protocol.__annotations__}
-    return all(getattr(plugin, name, None) is not None for name in members if name[0] != "_")
+    return all(getattr(plugin, name, None) is not None for name in _members(protocol))
+
+
+@cache
+def _members(protocol: Callable[..., object]) -> tuple[str, ...]:
+    return tuple({name for name in (*dir(protocol), *protocol.__annotations__) if name[0] != "_"})
 
 
 def find_backend(url: str) -> StorageFactory:

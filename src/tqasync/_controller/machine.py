@@ -98,7 +98,7 @@ class StateMachine:
         self._schedulers = schedulers = Schedulers(ledger, find_sampler)
         self._limiter = limiter = CapacityLimiter(ledger, schedulers, capacity)
         self._sequencer = sequencer = BatchSequencer(ledger, schedulers, limiter)
-        self._overdrafts = overdrafts = Overdrafts(ledger, schedulers, limiter)
+        self._overdrafts = overdrafts = Overdrafts(ledger, clock, schedulers, limiter)
         self._writes = WriteHandler(ledger, schedulers, limiter, sequencer, overdrafts)
         self._postponement = Postponement(ledger, schedulers)
         self._groups = groups = GroupHandler(ledger, schedulers, limiter, overdrafts)
@@ -258,7 +258,7 @@ class StateMachine:
         for partition in ledger.partitions.values():
             for group in partition.groups.running.values():
                 if owner := group.owner:
-                    self._groups.hold(sessions[owner.session], partition, group, owner)
+                    self._groups.recover(sessions[owner.session], partition, group, owner)
         self.clock.at(self.clock.now, self._start_timers)  # once the driver has given the time
 
     def _start_timers(self) -> None:

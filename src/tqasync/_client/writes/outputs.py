@@ -120,7 +120,9 @@ def note_put(buffer: Buffer, position: int) -> None:
     put = position, monotonic()
     for outputs in _outputs.get():
         outputs.puts[buffer] = put
-    _own_puts.set({**_still_open(_own_puts.get({})), buffer: put})
+    own = _own_puts.get({})
+    is_only_buffer = len(own) == 1 and buffer in own
+    _own_puts.set({buffer: put} if is_only_buffer else {**_still_open(own), buffer: put})
 
 
 def forget_puts(buffer: Buffer) -> None:

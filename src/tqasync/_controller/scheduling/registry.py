@@ -43,17 +43,16 @@ class Schedulers:
         self._by_process: dict[str, list[tuple[TaskScheduler, Member]]] | None = None
         """The members, and some that have left. It is built when first needed after a change."""
 
-    def members_of(self, process: str) -> list[tuple[TaskScheduler, Member]]:
+    def members_of(self, process: str) -> Iterator[tuple[TaskScheduler, Member]]:
         """The members whose streams are in a process."""
         if self._by_process is None:
             self._by_process = {}
             for each in self._in_use:
                 for member in each.members.values():
                     self._by_process.setdefault(member.session.process, []).append((each, member))
-        known = self._by_process.get(process, ())
-        return [
-            (each, member) for each, member in known if each.members.get(member.stream) is member
-        ]
+        for scheduler, member in self._by_process.get(process, ()):
+            if member.attached:
+                yield scheduler, member
 
     def in_partition(self, partition: str) -> list[TaskScheduler]:
         return list(self._schedulers.get(partition, {}).values())
@@ -290,9 +289,12 @@ class Schedulers:
 
     def _holder(self, lease_ref: wire.LeaseRef) -> tuple[TaskScheduler, Member] | None:
         """Find the member of a lease ref, which may have overtaken the report of its step."""
-        if found := self.member(lease_ref.task, lease_ref.stream):
-            found[0].catch_up(found[1], lease_ref.step)
-        return found
+        scheduler = self.find(lease_ref.task)
+        if scheduler is None or (member := scheduler.members.get(lease_ref.stream)) is None:
+            return None
+        if member.record.consented:
+            scheduler.catch_up(member, lease_ref.step)
+        return scheduler, member
 
     def leave(self, session: Session, request: wire.Leave) -> None:
         if (found := self.member(request.task, request.stream)) is None:
@@ -388,21 +390,11 @@ class Schedulers:
         if found := self._holder(lease_ref):
             found[0].acks.note_waiting(found[1], lease_ref, waiting)
 
-    def has_waited(self, lease_ref: wire.LeaseRef) -> bool:
-        """Whether some of these rows are noted as having only waited for admission."""
-        found = self._holder(lease_ref)
-        lease = found[1].leases.get(lease_ref.step) if found else None
-        return lease is not None and not lease.waiting.isdisjoint(lease_ref.positions)
-
-    def note_prompt(self, lease_ref: wire.LeaseRef) -> None:
-        """Note that an admitted group consumes these rows."""
+    def note_prompt(self, lease_ref: wire.LeaseRef) -> tuple[TaskScheduler, Member] | None:
+        """Note that an admitted group consumes these rows. Returns their holder, if any."""
         if (found := self._holder(lease_ref)) and (lease := found[1].leases.get(lease_ref.step)):
             lease.prompts = lease.prompts.union(lease_ref.positions)
-
-    def renew_lease(self, lease_ref: wire.LeaseRef) -> None:
-        """Start a lease's `lease_timeout` again."""
-        if found := self._holder(lease_ref):
-            found[0].lease_timers.renew(found[1], lease_ref.step)
+        return found
 
     def pause_lease(self, lease_ref: wire.LeaseRef) -> Action:
         """Stop a lease's `lease_timeout`. Returns the function that starts it again."""

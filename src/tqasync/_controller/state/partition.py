@@ -408,8 +408,9 @@ class Partition:
 
     def release_group(self, group: GroupRecord) -> None:
         """Give up what a group holds for as long as it is open."""
-        self._pin_for(group, 0)
-        self.reserve_for(group, 0)
+        if group.pinned_blob or group.reserved:
+            self._pin_for(group, 0)
+            self.reserve_for(group, 0)
 
     def reserve_for(self, group: GroupRecord, nbytes: int) -> None:
         """Set the room that an open group has reserved."""

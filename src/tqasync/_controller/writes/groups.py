@@ -8,7 +8,7 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.lease_timers import describe_expiry
 from tqasync._controller.scheduling.registry import Schedulers
-from tqasync._controller.sessions import Attempt, Session, WaitQueue
+from tqasync._controller.sessions import Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupOwner, GroupRecord
 from tqasync._controller.timers import Timer
@@ -55,69 +55,65 @@ class GroupHandler:
     def open(self, session: Session, request: wire.OpenGroup) -> None:
         """Open a group, once there is an admission slot and room for it."""
         partition, lease_ref = self._ledger.ensure(request.partition), request.consumes
+        self._check_request(partition, request)
+        if partition.retries or request.deadline:
+            self._schedulers.prompts.check(partition, lease_ref)
+            self._schedulers.prompts.expect(partition, lease_ref, request.deadline)
         # With a reserve, consuming a prompt is no reason to enter without the room.
         nbytes, consumes = (request.reserve, None) if request.reserve else (1, lease_ref)
         header = wire.WriteHeader(
             partition.name, 1, nbytes, 0, {}, consumes=consumes, caller=request.caller
         )
         room = RoomRequest(session, partition, header, lease_ref, bool(request.reserve))
-        earmarks = self._limiter.earmarks
         key = (partition, "enter", lease_ref.task if lease_ref else None)
-
-        def attempt() -> wire.Reply | None:
-            self._check_open(partition)
-            if lease_ref:
-                self._schedulers.check(lease_ref)
-            self._check_reserve(partition, request.reserve)
-            if not partition.admits_groups or partition.held_back_by:
-                earmarks.pop(room, None)
-                return None
-            if not self._has_room(room, overdue=self.parked.is_overdue(key)):
-                if request.reserve:
-                    earmarks[room] = None
-                return None
-            return self._admit(session, partition, request)
-
-        def why() -> str:
-            if partition.admits_groups:
-                return self._limiter.explain_write(partition, header)
-            return explain.describe_admission(partition)
-
-        if lease_ref:
-            self._schedulers.check(lease_ref)
-        self._schedulers.prompts.check(partition, lease_ref)
-        self._check_reserve(partition, request.reserve)
-        self._schedulers.prompts.expect(partition, lease_ref, request.deadline)
-        if key not in self.parked and (reply := attempt()):
-            session.send(reply)
+        if key not in self.parked and self._may_enter(room, overdue=False):
+            session.send(self._admit(session, partition, request))
         else:
-            self._park(key, room, request, attempt, why)
+            self._park(key, room, request)
 
-    def _check_reserve(self, partition: Partition, reserve: int) -> None:
-        if reserve > (capacity := self._limiter.capacity_of(partition)):
+    def _check_request(self, partition: Partition, request: wire.OpenGroup) -> None:
+        """Raise if a group can never be entered."""
+        self._check_open(partition)
+        if request.consumes:
+            self._schedulers.check(request.consumes)
+        reserve = request.reserve
+        if reserve and reserve > (capacity := self._limiter.capacity_of(partition)):
             raise Full(
                 f"a group's reserve of {show_size(reserve)} can never fit in {partition}, whose "
                 f"capacity is {show_size(capacity)}: lower `reserve`, or raise `capacity`"
             )
 
-    def _has_room(self, room: RoomRequest, *, overdue: bool) -> bool:
+    def _may_enter(self, room: RoomRequest, *, overdue: bool) -> bool:
+        """Whether a group has a slot and room. One that lacks only its `reserve` earmarks that."""
         limiter, partition, may_wait = self._limiter, room.partition, not room.may_overdraw
-        if not limiter.has_room(partition, room.header, adds_rows=may_wait, overdue=overdue):
+        if not partition.admits_groups or (partition.rate_limits and partition.held_back_by):
+            limiter.earmarks.pop(room, None)
             return False
-        return not (
-            may_wait and limiter.earmarks and limiter.is_earmarked(partition, room.header, room)
-        )
+        if limiter.has_room(partition, room.header, adds_rows=may_wait, overdue=overdue) and not (
+            limiter.earmarks and may_wait and limiter.is_earmarked(partition, room.header, room)
+        ):
+            return True
+        if room.is_reserve:
+            limiter.earmarks[room] = None
+        return False
 
-    def _park(
-        self,
-        key: GroupWaitKey,
-        room: RoomRequest,
-        request: wire.OpenGroup,
-        attempt: Attempt,
-        why: Callable[[], str],
-    ) -> None:
+    def _park(self, key: GroupWaitKey, room: RoomRequest, request: wire.OpenGroup) -> None:
         """Have a group wait. For its prompt that is no failed delivery, and takes no lease time."""
-        session, resume, release = room.session, None, None
+        session, partition, resume, release = room.session, room.partition, None, None
+
+        def attempt() -> wire.Reply | None:
+            self._check_request(partition, request)
+            if not self._may_enter(room, overdue=self.parked.is_overdue(key)):
+                return None
+            # The partition may have been declared with `on_stale` meanwhile.
+            self._schedulers.prompts.expect(partition, request.consumes, request.deadline)
+            return self._admit(session, partition, request)
+
+        def why() -> str:
+            if partition.admits_groups:
+                return self._limiter.explain_write(partition, room.header)
+            return explain.describe_admission(partition)
+
         explain_wait = partial(session.with_hidden_cause, request.partition, why)
         if prompt := request.consumes:
             self._schedulers.note_waiting(prompt, True)
@@ -141,12 +137,16 @@ class GroupHandler:
         owner = GroupOwner(session.id, request.id, request.consumes, request.deadline)
         self._ledger.apply(facts.GroupOpened(partition.name, request.key, owner, request.reserve))
         record = next(reversed(partition.groups.running.values()))
-        self.hold(session, partition, record, owner)
-        self._start_timer(self._open[record])
-        must_confirm = False
-        if prompt := request.consumes:
-            self._schedulers.renew_lease(prompt)  # after the group's timer, which must fire first
-            must_confirm = self._schedulers.has_waited(prompt)
+        group, must_confirm = self._hold(session, partition, record, owner), False
+        if (prompt := request.consumes) and (holder := self._schedulers.note_prompt(prompt)):
+            scheduler, member = holder
+            if request.deadline or member.params.lease_timeout:
+                self._start_timer(group)  # which must fire before the lease's
+                scheduler.lease_timers.renew(member, prompt.step)
+            lease = member.leases.get(prompt.step)
+            must_confirm = lease is not None and not lease.waiting.isdisjoint(prompt.positions)
+        elif request.deadline:
+            self._start_timer(group)
         return wire.GroupAdmitted(request.id, record.id, partition.version, must_confirm)
 
     def confirm(self, session: Session, request: wire.ConfirmAdmission) -> None:
@@ -155,15 +155,22 @@ class GroupHandler:
         if isinstance(group, _OpenGroup) and (prompt := group.owner.lease_ref):
             self._schedulers.note_waiting(prompt, False)
 
-    def hold(
+    def recover(
         self, session: Session, partition: Partition, record: GroupRecord, owner: GroupOwner
     ) -> None:
-        """Tie an open group to its session, so that it is dropped if the session ends."""
-        group = _OpenGroup(session, partition, record, owner, self._withdraw)
-        session.holds[owner.request] = self._open[record] = group
+        """Take up a group that was open when the last controller stopped."""
+        self._hold(session, partition, record, owner)
         if owner.lease_ref:
             self._schedulers.note_prompt(owner.lease_ref)
         self._schedulers.prompts.expect(partition, owner.lease_ref, owner.deadline)
+
+    def _hold(
+        self, session: Session, partition: Partition, record: GroupRecord, owner: GroupOwner
+    ) -> _OpenGroup:
+        """Tie an open group to its session, so that it is dropped if the session ends."""
+        group = _OpenGroup(session, partition, record, owner, self._withdraw)
+        session.holds[owner.request] = self._open[record] = group
+        return group
 
     def close(self, session: Session, request: wire.CloseGroup) -> None:
         """Complete a group and ack its prompt in one step; or drop it and give the prompt back."""

@@ -1,9 +1,13 @@
 """A stage may read whole groups before the trainer, and what it filters out is freed."""
 
-import pytest
+import asyncio
 
+import pytest
+import torch
+
+import tqasync
 from tests.rl.queues import drain, groups, rewards, roll_out, row_counts, stream, take
-from tqasync import ConfigError, Rank, Timeout
+from tqasync import ConfigError, Full, Rank, Timeout
 
 FILTER = {"task": "advantage", "sampler_options": {"drop_uniform": "reward"}}
 
@@ -93,3 +97,87 @@ async def test_two_tasks_that_sample_groups_need_paced_by(tq):
         await anext(groups(tq))
     await tq.declare("train", paced_by="update")
     assert await take(groups(tq)) == [0, 1]
+
+
+# A partition that has no room for a stage's full step
+
+ROW = {"x": torch.ones(1, 1 << 14, dtype=torch.uint8)}
+ROOM = (10 << 14) + 2000  # for ten rows, and their scores
+
+
+async def put_rows(tq):
+    for _ in range(24):
+        await tq.put("train", ROW)
+
+
+async def put_from_prompts(tq, *, reserve=None):
+    await tq.declare("prompts", tasks=["rollout"])
+    await tq.put("prompts", {"number": list(range(24))})
+    await tq.seal("prompts")
+    async for _, prompt in tq.stream("prompts", task="rollout", fields=["number"], batch_size=1):
+        async with tq.group("train", prompt.ids[0], consumes=prompt, reserve=reserve) as group:
+            await group.put(ROW)
+
+
+async def put_with_reserve(tq):
+    await put_from_prompts(tq, reserve=1 << 14)
+
+
+async def step_sizes(produce, stage, batch_size, **declared):
+    """Run a producer, a stage and a trainer. Returns the sizes of the last two's steps."""
+    async with tqasync.open(capacity=ROOM) as tq:
+        await tq.declare("train", tasks=["score", "update"], **declared)
+        scored = []
+
+        async def score():
+            async for _, meta in stream(tq, task="score", **stage):
+                scored.append(len(meta))
+                await tq.update(meta, {"score": [1] * len(meta)})
+
+        trainer = stream(tq, batch_size, fields=["score"])
+        consumers = asyncio.gather(score(), drain_sizes(trainer))
+        try:
+            await produce(tq)
+        finally:
+            await tq.seal("train")
+            _, trained = await consumers
+        return scored, trained
+
+
+async def drain_sizes(source):
+    return [len(meta) async for _, meta in source]
+
+
+@pytest.mark.parametrize(
+    ("produce", "stage", "declared"),
+    [
+        (put_rows, {"batch_size": 32}, {}),
+        (put_rows, {"batch_size": 6}, {}),  # of which one step is too few, and two do not fit
+        (put_rows, {"batch_size": 32, "rank": Rank(0, 1)}, {"paced_by": "update"}),
+        (put_with_reserve, {"batch_size": 32}, {}),
+    ],
+)
+async def test_a_stage_gets_short_steps_when_room_runs_out(produce, stage, declared, caplog):
+    scored, trained = await step_sizes(produce, stage, 8, **declared)
+    assert (sum(scored), trained) == (24, [8, 8, 8])
+    assert caplog.text.count("task 'update' waits for fields, so the first gets short steps") == 1
+
+
+async def test_a_stage_keeps_full_steps_that_fit_within_twice_the_capacity():
+    scored, trained = await step_sizes(put_from_prompts, {"batch_size": 12}, 4)
+    assert (scored, trained) == ([12, 12], [4] * 6)
+
+
+@pytest.mark.parametrize(
+    ("produce", "stage", "batch_size", "advice"),
+    [
+        (put_rows, {"batch_size": 32, "rank": Rank(0, 1)}, 8, "keeps 10 rows.*paced_by='update'"),
+        (put_from_prompts, {"batch_size": 32}, 8, "'score' keeps 20 rows.*lower the `batch_size`"),
+        (put_rows, {"batch_size": 32}, 16, "no room will come: raise `capacity`"),
+    ],
+)
+async def test_where_no_short_step_is_given_full_names_the_cause(
+    produce, stage, batch_size, advice
+):
+    with pytest.raises(Full, match=advice):
+        await step_sizes(produce, stage, batch_size)

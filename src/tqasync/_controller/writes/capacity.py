@@ -24,6 +24,7 @@ from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.registry import Schedulers
 from tqasync._controller.scheduling.scheduler import TaskScheduler
+from tqasync._controller.scheduling.stages import FieldWait, ShortSteps, field_waits
 from tqasync._controller.sessions import Action, Attempt, ParkedRequest, Session, WaitQueue
 from tqasync._controller.state import Ledger, Partition
 from tqasync._controller.state.blobs import Usage
@@ -61,6 +62,7 @@ class CapacityLimiter:
         self.capacity = capacity
         ledger.bookkeeping.resize(capacity)
         self._bookkeeping = BookkeepingLimiter(ledger, schedulers, self.is_starved)
+        self._short_steps = ShortSteps()
         self._parked = WaitQueue[WaitKey](on_leave=self._note_left)
         self._awake: dict[WaitKey, None] = {}  # the keys that every `advance` tries
         self._asleep: OrderedDict[WaitKey, int] = OrderedDict()
@@ -148,9 +150,12 @@ class CapacityLimiter:
         if adds_rows and lease_ref and self._drains(partition, {lease_ref.task}):
             return False
         if self._short_of(partition, nbytes, times=2) is not None:
+            advice = "raise `capacity`"
+            if wait := next(self._field_waits(partition, nbytes), None):
+                advice = f"{wait}; lower the `batch_size` of the first, or {advice}"
             raise Full(
                 f"{self.explain(partition, nbytes)}. Work under way may go up to twice the "
-                "capacity and no further: raise `capacity`"
+                f"capacity and no further: {advice}"
             )
         return True
 
@@ -162,6 +167,8 @@ class CapacityLimiter:
                         f"if the source has {show_field(name)} only in later rows, let the feed's "
                         "transform add it as None to each batch that lacks it, or raise `capacity`"
                     )
+        if wait := next(self._field_waits(partition, header.nbytes), None):
+            return wait.advice
         return "raise `capacity`, lower `batch_size`, or set `max_wait`"
 
     def fits(self, partition: Partition, nbytes: int, times: int = 1) -> bool:
@@ -386,7 +393,17 @@ class CapacityLimiter:
     def _make_room(self, partition: Partition, nbytes: int) -> bool:
         holders = self._holders(partition, nbytes)
         schedulers = list(chain.from_iterable(map(self.unfinished_tasks, holders)))
-        return any(scheduler and scheduler.make_room() for scheduler in schedulers)
+        if any(scheduler and scheduler.make_room() for scheduler in schedulers):
+            return True
+        return self.form_short_step(partition, nbytes)
+
+    def form_short_step(self, partition: Partition, nbytes: int) -> bool:
+        """Give a short step to a stage whose rows are in the way. False if none takes one."""
+        return self._short_steps.form(self._field_waits(partition, nbytes))
+
+    def _field_waits(self, partition: Partition, nbytes: int) -> Iterator[FieldWait]:
+        for holder in self._holders(partition, nbytes):
+            yield from field_waits(self.unfinished_tasks(holder))
 
     def _drains(self, partition: Partition, blocked: set[wire.TaskKey]) -> bool:
         """Whether a task of this partition can take a step, given that those `blocked` cannot."""

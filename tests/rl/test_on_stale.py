@@ -225,21 +225,59 @@ async def test_a_stream_waits_for_its_first_group(tq, waiting):
             assert batch["q"].tolist() == [0]
 
 
-def test_a_stream_whose_rows_no_group_consumes_ends_before_they_are_acked():
+def read_to_the_end(client, partition, task):
+    """A stream that has read a partition's only row, has not acked it, and asks for more."""
+    client.put(partition, [{"q": 0}])
+    client.call(wire.Seal, partition)
+    reader = client.join((partition, task, 0), wire.TaskConfig(("q",), 1), manual=True)
+    reader.ask()
+    reader.ask()
+    return reader
+
+
+def open_group(client, reader):
+    [lease] = reader.leases.values()
+    client.call(wire.OpenGroup, "train", "a", consumes=reader.lease_ref(lease, [0]))
+
+
+@pytest.mark.parametrize("partitions", [["prompts"], ["prompts", "later prompts"]])
+def test_a_stream_waits_however_late_its_first_group_is(partitions):
     driver = new_driver()
     client = driver.connect()
-    for retries in (False, True):
-        if retries:
-            client.declare("train", **RETRY)
-        name = f"rows {retries}"
-        client.put(name, [{"q": 0}])
-        client.call(wire.Seal, name)
-        reader = client.join((name, "read", 0), wire.TaskConfig(("q",), 1), manual=True)
-        reader.ask()
-        reader.ask()
-        assert reader.ended != retries
-        driver.wait(2)
-        assert reader.ended
+    client.declare("train", **RETRY)
+    for partition in partitions:
+        reader = read_to_the_end(client, partition, "roll")
+        driver.wait(3600)
+        assert not reader.ended
+        open_group(client, reader)
+        assert not reader.ended
+
+
+@pytest.mark.parametrize("cause", ["ack", "another task's group", "seal", "delete"])
+def test_a_stream_whose_rows_are_no_prompts_ends_once_that_is_known(cause):
+    driver = new_driver()
+    client = driver.connect()
+    assert read_to_the_end(client, "before", "read").ended
+    client.declare("train", **RETRY)
+    reader = read_to_the_end(client, "rows", "read")
+    assert not reader.ended
+    if cause == "ack":
+        reader.settle(*reader.leases.values(), [0])
+    elif cause == "another task's group":
+        open_group(client, read_to_the_end(client, "prompts", "roll"))
+    else:
+        client.call(wire.Seal if cause == "seal" else wire.Delete, "train")
+    assert reader.ended
+
+
+async def test_a_stream_that_waits_for_its_first_group_says_so(tq):
+    await put_prompts(tq, 1)
+    await tq.declare("train", tasks=["update"], **RETRY)
+    async with prompt_stream(tq, timeout=0) as prompts:
+        _, meta = await anext(prompts)
+        with pytest.raises(Timeout, match="may be prompts for partition 'train'"):
+            await anext(prompts)
+        await tq.ack(meta)
 
 
 async def test_a_first_group_after_the_end_of_its_stream_is_refused(tq):
@@ -251,7 +289,7 @@ async def test_a_first_group_after_the_end_of_its_stream_is_refused(tq):
     await tq.clear("train")
     await tq.put("more", {"q": [0]})
     await tq.seal("more")
-    read = {"task": "roll", "fields": ["q"], "batch_size": 1, "ack": "manual", "timeout": 0.5}
+    read = {"task": "other", "fields": ["q"], "batch_size": 1, "ack": "manual"}
     async with tq.stream("more", **read) as prompts:
         [meta] = [meta async for _, meta in prompts]
         with pytest.raises(ConfigError, match="ended before its first group"):

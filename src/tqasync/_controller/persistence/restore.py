@@ -56,8 +56,7 @@ def load(ledger: Ledger, saved: snapshot.Snapshot) -> None:
         if partition.name not in ledger.partitions:
             ledger.apply(facts.PartitionDeclared(partition.name, Declaration()))
         _load_partition(ledger.partitions[partition.name], partition)
-        if partition.schema.declared.keep_dropped:
-            ledger.keeping_dropped[partition.name] = ledger.partitions[partition.name]
+        ledger.index(ledger.partitions[partition.name])
     prompts.link(ledger.partitions)
     ledger.feeds.adopt(saved.feeds, [partition.name for partition in saved.partitions])
     ledger.being_fed |= dict.fromkeys(saved.feeds.records)

@@ -93,7 +93,8 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         )
     if task.goal:
         reasons.append(f"{task.done} of the {task.goal.rows} rows of its loaded state have passed")
-    reasons += filter(None, [describe_held_prompts(task), describe_awaited_groups(scheduler)])
+    reasons += filter(None, [describe_held_prompts(task), _describe_kept_open(scheduler)])
+    reasons += filter(None, [describe_awaited_groups(scheduler)])
     if reason := describe_sampler(scheduler):
         reasons.append(reason)
     if not partition.admits_groups:
@@ -120,6 +121,17 @@ def describe_held_prompts(task: Task) -> str | None:
     return (
         f"on_stale='retry' holds {show_count(len(task.held_prompts), 'prompt')} until partition "
         f"{name!r} has trained on their groups, or is sealed"
+    )
+
+
+def _describe_kept_open(scheduler: TaskScheduler) -> str | None:
+    """Say why a stream at the end of its rows waits for unacked ones, if one does."""
+    names = (member.kept_open_by for member in scheduler.idle if scheduler.is_at_end)
+    if (name := next(filter(None, names), None)) is None:
+        return None
+    return (
+        f"it does not end while its unacked rows may be prompts for partition {name!r}, which has "
+        "on_stale='retry': start their groups, or ack them, before the loop is over"
     )
 
 

@@ -97,7 +97,7 @@ class Member:
     lease_timers: dict[int, Timer] = field(default_factory=dict)  # see `lease_timers.py`
     asking: ParkedRequest | None = None
     max_wait_timer: Timer | None = None  # runs for `max_wait`
-    end_timer: Timer | None = None  # runs while its end waits for a first group
+    kept_open_by: str | None = None  # the partition whose groups may consume its cohort's rows
     has_deadlines: bool = False  # whether a group with a deadline has asked for rows of it
     refused: Error | None = None
     """The fault of the step that it last asked for, which its peers are bound to meet too."""

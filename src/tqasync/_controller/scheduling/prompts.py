@@ -1,4 +1,4 @@
-"""Holds the prompts of finished groups under `on_stale="retry"`, and settles each with its group.
+"""Holds the prompts of finished groups under `on_stale="retry"`, and keeps their streams open.
 
     The group                                                  Its prompt is
     ---------------------------------------------------------  ---------------
@@ -11,6 +11,12 @@
 
 Under `"wait"` the same goes for the few groups whose older rows `expiry.py` has no room for.
 
+A stream that may get a prompt back does not end. That goes for one with held prompts, and for one
+with unacked rows that a partition's groups are to consume. Only a group shows whose rows those are,
+and it may come at any time after its prompt. So until a partition that retries has had its first
+group, any rows that are acked by hand may be its prompts. After that, only those of a task with
+the same name may be, and `check` refuses a group of any other whose stream has ended.
+
 At the end of the data the prompts' stream waits for the trainer, the trainer for a full step, and
 the seal for the stream. So once only held prompts are left, the partition *drains*: its tasks get
 their short last steps without a seal. A consumer may also ack its last step only after its
@@ -18,8 +24,8 @@ stream's end, and a replay buffer may draw no more without new rows or a seal. I
 is left to wait for, the prompts are done.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,7 +37,7 @@ from tqasync._controller.scheduling.scheduler import TaskScheduler
 from tqasync._controller.sessions import Session
 from tqasync._controller.state import Ledger, Partition, facts
 from tqasync._controller.state.groups import GroupRecord
-from tqasync._controller.state.task import READY
+from tqasync._controller.state.task import LEASED, READY, Task
 from tqasync.errors import ConfigError
 from tqasync.protocols import Ids
 
@@ -42,6 +48,8 @@ class PromptHandler:
 
     _ledger: Ledger
     _find: Callable[[wire.TaskKey], TaskScheduler | None]
+    _kept_open: dict[str, set[str]] = field(default_factory=dict)
+    """For a partition that retries, the partitions with streams that it keeps from ending."""
 
     # Holding
 
@@ -51,9 +59,11 @@ class PromptHandler:
         """Keep a prompt's stream open, if a retry or its group's deadline may give it back."""
         if lease_ref is None or (scheduler := self._find(lease_ref.task)) is None:
             return
-        if partition.retries:
-            scheduler.expects_retries = True
-            partition.groups.prompt_sources.add(lease_ref.task)
+        groups, source = partition.groups, lease_ref.task[:2]
+        if partition.retries and source not in groups.prompt_sources:
+            others = (each for each in groups.prompt_sources if each[0] in self._ledger.partitions)
+            groups.prompt_sources = {source, *others}
+            self.review_ends(partition.name)
         if deadline and (member := scheduler.members.get(lease_ref.stream)):
             member.has_deadlines = True
 
@@ -143,10 +153,7 @@ class PromptHandler:
         groups, before = partition.groups, len(partition.groups.with_prompt)
         if partition.sealed:
             self._settle(partition, groups.with_prompt.values(), retry=partition.error is not None)
-            while groups.prompt_sources:
-                if scheduler := self._find(key := groups.prompt_sources.pop()):
-                    scheduler.expects_retries = False
-                    self._ledger.dirty[key[0]] = None
+            self.review_ends(partition.name)
         changed, groups.to_review = groups.to_review.values(), {}
         self._settle(partition, (each for each in changed if each.concluded), retry=False)
         floor = partition.oldest_allowed
@@ -184,6 +191,41 @@ class PromptHandler:
 
     # The end of the data
 
+    def kept_open(self, scheduler: TaskScheduler) -> Container[Member]:
+        """Those idle members of a task at its end that may get a prompt back."""
+        task, has_rows = scheduler.task, _has_rows_in_steps(scheduler.task)
+        for member in scheduler.idle:
+            member.kept_open_by = None
+        if task.held_prompts:
+            if not has_rows:  # so their groups' partitions may drain
+                holders = (prompt.partition for prompt in task.held_prompts.values())
+                self._ledger.dirty.update(dict.fromkeys(holders))
+            return scheduler.idle
+        for partition in self._ledger.retrying.values() if has_rows else ():
+            if not partition.sealed:
+                for member in scheduler.idle:
+                    if self._may_consume(partition, scheduler, member):
+                        member.kept_open_by = partition.name
+                        waiting = self._kept_open.setdefault(partition.name, set())
+                        waiting.add(scheduler.partition.name)
+        return {member for member in scheduler.idle if member.kept_open_by}
+
+    def _may_consume(self, partition: Partition, scheduler: TaskScheduler, member: Member) -> bool:
+        """Whether a partition's groups may consume unacked rows, which this member could retry."""
+        task, sources = scheduler.task, partition.groups.prompt_sources
+        if self._obstacle(scheduler, member.stream):
+            return False
+        if task.key[:2] in sources:
+            return True
+        is_unacked = member.params.manual and task.cohorts.get(member.cohort.name)
+        if not is_unacked or scheduler.partition.retries:
+            return False
+        return not sources or any(name == task.key[1] for _, name in sources)
+
+    def review_ends(self, partition: str) -> None:
+        """Have the streams that a partition keeps open looked at again, since it has changed."""
+        self._ledger.dirty.update(dict.fromkeys(sorted(self._kept_open.pop(partition, ()))))
+
     def drains(self, partition: Partition) -> bool:
         """Whether no group can come until the partition's tasks have finished those that it has."""
         groups = partition.groups
@@ -193,7 +235,7 @@ class PromptHandler:
         sources = (self._find(prompt.task) for prompt in prompts if prompt and prompt.ids)
         checked: set[TaskScheduler | None] = set()
         for scheduler in sources:
-            if scheduler not in checked and not (scheduler and scheduler.awaits_only_prompts):
+            if scheduler not in checked and not (scheduler and _awaits_only_prompts(scheduler)):
                 return False
             checked.add(scheduler)
         return bool(checked)
@@ -215,6 +257,16 @@ class PromptHandler:
         if awaits_seal:
             self._settle(partition, partition.groups.with_prompt.values(), retry=False)
         return awaits_seal
+
+
+def _has_rows_in_steps(task: Task) -> bool:
+    """Whether a step leases some row. One that only awaits the ack of padding does not."""
+    return task.count(LEASED) > len(task.held_prompts)
+
+
+def _awaits_only_prompts(scheduler: TaskScheduler) -> bool:
+    """Whether a member asks for a step, and only a held prompt could make another."""
+    return scheduler.is_at_end and not _has_rows_in_steps(scheduler.task)
 
 
 def _is_waiting(scheduler: TaskScheduler, member: Member) -> bool:

@@ -87,7 +87,7 @@ class Schedulers:
                     scheduler.fail(error)
 
     def create(self, partition: Partition, task: Task) -> TaskScheduler:
-        scheduler = TaskScheduler(self._ledger, partition, task)
+        scheduler = TaskScheduler(self._ledger, partition, task, self.prompts.kept_open)
         self._schedulers.setdefault(partition.name, {})[task.key] = scheduler
         self._in_use[scheduler] = self._by_process = None
         return scheduler
@@ -425,6 +425,7 @@ class Schedulers:
             scheduler.fail(error)
 
     def forget(self, partition: str) -> None:
+        self.prompts.review_ends(partition)
         for scheduler in self._schedulers.pop(partition, {}).values():
             self._in_use.pop(scheduler, None)
 

@@ -36,7 +36,7 @@ The state machine of a step's life:
 `replicas=None` rule 4 does not apply: a step stays until its rows are cleared.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -61,15 +61,20 @@ from tqasync._controller.state.task import LEASED, READY, WAITING, MemberRecord,
 from tqasync.errors import ConfigError, Error
 from tqasync.protocols import Request
 
-FIRST_GROUP_WAIT = 2.0
-"""For how many seconds a stream's end waits for a first group to consume its unacked rows."""
-
 
 class TaskScheduler:
     """Forms one task's steps, and delivers them to its members."""
 
-    def __init__(self, ledger: Ledger, partition: Partition, task: Task) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        partition: Partition,
+        task: Task,
+        kept_open: Callable[["TaskScheduler"], Container[Member]],
+    ) -> None:
+        """`kept_open` gives the idle members that may get a prompt back, and so must not end."""
         self._ledger = ledger
+        self._kept_open = kept_open
         self.partition = partition
         self.task = task
         self.membership = Membership(ledger, partition, task)
@@ -84,8 +89,6 @@ class TaskScheduler:
         self.replay_buffer = ReplayBuffer(partition, self.membership)
         self._expiry = ExpiryPlanner(partition, task)
         self.readiness: ReadinessTracker | None = None
-        self.expects_retries = False
-        """Whether its rows are the prompts of groups that may be retried."""
 
         # Members that want a new step, in the order in which they are served:
         self._overdue: dict[Member, None] = {}  # idle for longer than `max_wait`
@@ -400,46 +403,20 @@ class TaskScheduler:
     def _end_streams(self) -> bool:
         """End the streams that no row can still reach."""
         task = self.task
-        if not self.idle or not self._complete or task.count(READY):
+        if not (self.idle and self.is_at_end):
             return False
         if self.membership.undo_held():  # their ranks may never come
             return True
-        if task.held_prompts:
-            if not self._has_rows_in_steps:  # so their groups' partitions may drain
-                holders = (prompt.partition for prompt in task.held_prompts.values())
-                self._ledger.dirty.update(dict.fromkeys(holders))
-            return False
-        if self.expects_retries and self._has_rows_in_steps:
-            return False
-        ended = False
+        ended, kept_open = False, self._kept_open(self)
         for member in list(self.idle):
             cohort = member.cohort
             elsewhere = len(task.steps) - len(task.cohorts.get(cohort.name, ()))
             may_return = elsewhere and cohort.size is not None
             may_end = member.leases or not may_return
-            if may_end and not self._put_off_end(member) and self._end(member):
+            if may_end and member not in kept_open and self._end(member):
                 ended = True
                 self.membership.close(cohort)
         return ended
-
-    def _put_off_end(self, member: Member) -> bool:
-        """Put off an idle member's end for a moment, if unacked rows may be prompts to retry.
-
-        Only a first group tells such rows from those that are acked after the stream's end.
-        """
-        parked, clock, partitions = member.asking, member.session.clock, self._ledger.partitions
-        if self.partition.retries or not (parked and member.params.manual):
-            return False
-        may_retry = (each.retries and not each.sealed for each in partitions.values())
-        if not (self._has_rows_in_steps and any(may_retry)):
-            return False
-        timeout = inf if parked.remaining is None else clock.now - parked.since + parked.remaining
-        until = parked.since + min(FIRST_GROUP_WAIT, timeout / 2)
-        if until <= clock.now:
-            return False
-        clock.cancel(member.end_timer)
-        member.end_timer = clock.at(until, partial(self.membership.mark_dirty, member))
-        return True
 
     def _free_slots_if_stuck(self) -> None:
         """Free the admission slots of the steps that a loaded state counts, if all else waits.
@@ -463,11 +440,6 @@ class TaskScheduler:
         partition = self.partition
         may_be_short = self.is_stage if self.task.grouped else not self.task.config.ranked
         return may_be_short and not partition.admits_groups and not partition.groups.running
-
-    @property
-    def _has_rows_in_steps(self) -> bool:
-        """Whether a step leases some row. One that only awaits the ack of padding does not."""
-        return self.task.count(LEASED) > len(self.task.held_prompts)
 
     @property
     def _complete(self) -> bool:
@@ -577,10 +549,9 @@ class TaskScheduler:
         return not self.partition.is_trainer(self.task)
 
     @property
-    def awaits_only_prompts(self) -> bool:
-        """Whether a member asks for a step, and only a held prompt could make another."""
-        has_rows = self.task.count(READY) or self._has_rows_in_steps
-        return bool(self.idle) and self._complete and not has_rows
+    def is_at_end(self) -> bool:
+        """Whether a member asks for a step, and only a row that comes back could make another."""
+        return bool(self.idle) and self._complete and not self.task.count(READY)
 
     def awaited_groups(self) -> list[GroupRecord]:
         """The groups that would go stale, and for which an idle member's next step waits."""

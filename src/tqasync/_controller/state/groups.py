@@ -110,7 +110,7 @@ class GroupRegistry:
         """Groups that a task has filtered out, while they have rows."""
 
         # Derived:
-        self.prompt_sources: set[TaskKey] = set()  # whose streams expect retries
+        self.prompt_sources: set[tuple[str, str]] = set()  # each a partition and a task's name
 
         # Work lists, of `scheduling/prompts.py` and `scheduling/filtering.py`:
         self.to_review: dict[int, GroupRecord] = {}

@@ -76,6 +76,9 @@ class Ledger:
         self.keeping_dropped: dict[str, Partition] = {}
         """The partitions that are declared with `keep_dropped`."""
 
+        self.retrying: dict[str, Partition] = {}
+        """The partitions that are declared with `on_stale="retry"`."""
+
         # Work lists
         self.pending_work = IncrementalWork()
         self.orphan_writers: list[str] = []
@@ -98,6 +101,17 @@ class Ledger:
                 raise self.limits.too_many("max_partitions", what, "delete those no longer used")
             self.apply(facts.PartitionDeclared(name, Declaration()))
         return self.partitions[name]
+
+    def index(self, partition: Partition) -> None:
+        """List a partition in `keeping_dropped` and `retrying`, or not, as it is now declared."""
+        for partitions, belongs in (
+            (self.keeping_dropped, partition.schema.declared.keep_dropped),
+            (self.retrying, partition.retries),
+        ):
+            if belongs:
+                partitions[partition.name] = partition
+            else:
+                partitions.pop(partition.name, None)
 
     def running_feeds(self) -> list[tuple[str, feeds.FeedRecord]]:
         """Each running feed with its partition, at a cost that finished feeds do not add to."""
@@ -154,8 +168,7 @@ class Ledger:
                 if fact.declaration != partition.schema.declared:
                     self.revise(partition, declared=fact.declaration)
                     partition.free_settled(partition.table.live())
-                    if fact.declaration.keep_dropped:
-                        self.keeping_dropped[partition.name] = partition
+                    self.index(partition)
             case facts.DroppedRowsForgotten():
                 partition.dropped.forget(fact.ids)
             case facts.PartitionSealed():
@@ -204,6 +217,7 @@ class Ledger:
                 self.abandoned_versions.pop(fact.partition, None)
                 partition.bookkeeping.hold(-partition.bookkeeping.held)
                 self.keeping_dropped.pop(fact.partition, None)
+                self.retrying.pop(fact.partition, None)
                 del self.partitions[fact.partition]
             case _:
                 assert_never(fact)

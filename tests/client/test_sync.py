@@ -89,6 +89,13 @@ def test_errors_arrive_as_themselves(tq):
         next(tq.stream("p", timeout=0, **HOW))
 
 
+@pytest.mark.parametrize(("sampler", "step"), [("fifo", "1 row:"), ("group", "1 group,")])
+def test_a_wait_for_a_step_of_one_says_so_in_the_singular(tq, sampler, step):
+    stream = tq.stream("p", task="t", fields=["x"], batch_size=1, sampler=sampler, timeout=0)
+    with pytest.raises(tqasync.Timeout, match=f"task 't' needs {step}"):
+        next(stream)
+
+
 def test_closing_wakes_a_thread_that_waits(tq):
     with ThreadPoolExecutor(1) as pool, tq.stream("p", **HOW) as stream:
         waiting = pool.submit(next, stream)

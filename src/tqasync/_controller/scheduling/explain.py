@@ -84,8 +84,9 @@ def describe_task(scheduler: TaskScheduler, supply: str | None = None) -> str:
         counts.append(f"{sum(group.live for group in filling)} in incomplete groups ({keys})")
     if leased := task.count(LEASED) - len(task.held_prompts):
         counts.append(f"{leased} leased and not yet acked")
-    counted = "groups, and of its rows" if task.grouped else "rows"
-    reasons = [f"{task} needs {task.config.step_size} {counted}: {', '.join(counts)}"]
+    step = show_count(task.config.step_size, "group" if task.grouped else "row")
+    counted = ", and of its rows" if task.grouped else ""
+    reasons = [f"{task} needs {step}{counted}: {', '.join(counts)}"]
     if scheduler.has_too_many_draws:
         reasons.append(
             f"its {len(task.steps):,} unacked steps fill the controller's bookkeeping: "

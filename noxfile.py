@@ -184,6 +184,8 @@ FRAMEWORKS = {
         "transformers/test_trainer.py",  # TRL needs newer releases
         [["transformers==4.56.0", "accelerate==1.10.0", ".[examples,transformers]"]],
     ),
+    "trl": ("trl", [[*TRL, "."]]),
+    "torchrl": ("torchrl", [["torchrl==0.15.0", "tensordict==0.15.7", "gymnasium==1.4.0", "."]]),
 }
 
 

@@ -24,6 +24,7 @@ from tqasync._client.streaming.blocking import BlockingContext, ClientThread
 from tqasync._client.streaming.options import lists_keywords
 from tqasync._client.writes.arguments import Tags, Versions
 from tqasync._client.writes.shared_values import Shared
+from tqasync._codec.cuda_streams import wait_for_tensors
 from tqasync._codec.inputs import Data
 from tqasync._feeds import feed as feeds
 from tqasync._feeds.config import DataConfig
@@ -52,6 +53,10 @@ class Group(BlockingContext):
     def version(self) -> int:
         """As `tqasync.Group.version`."""
         return self._async.version
+
+    def __enter__(self) -> Self:
+        wait_for_tensors(self._async._shared)  # the client's thread lacks the caller's CUDA streams
+        return super().__enter__()
 
     put = blocking.wrap(writes.Group.put, reads_tensors=True)
 

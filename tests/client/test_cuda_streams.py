@@ -72,6 +72,9 @@ async def test_an_async_write_follows_the_callers_stream_and_never_waits_on_the_
         async with tq.group("groups", "g") as group:
             meta = await group.put({"x": gpus.compute(VALUES, index)})
         assert rows_of((await tq.get(meta))["x"]) == VALUES
+        async with tq.group("shared", "g", shared={"x": gpus.compute(VALUES[0], index)}) as group:
+            meta = await group.put({"n": [0, 1]})
+        assert rows_of((await tq.get(meta))["x"]) == [VALUES[0]] * 2
     assert threading.current_thread() not in gpus.waiting_threads
 
 
@@ -126,6 +129,9 @@ def test_a_blocking_write_waits_for_the_callers_stream(blocking, gpus, is_side, 
         with blocking.group("groups", "g") as group:
             meta = group.put({"x": gpus.compute(VALUES, index)})
         assert rows_of(blocking.get(meta)["x"]) == VALUES
+        with blocking.group("shared", "g", shared={"x": gpus.compute(VALUES[0], index)}) as group:
+            meta = group.put({"n": [0, 1]})
+        assert rows_of(blocking.get(meta)["x"]) == [VALUES[0]] * 2
         meta = blocking.put("tagged", tags=[{"reward": gpus.compute(2, index)}])
         assert meta.tags == ({"reward": 2},)
 

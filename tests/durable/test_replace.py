@@ -14,7 +14,9 @@ from tests.proxy import proxy_to
 from tests.rl.conftest import waiting  # noqa: F401
 from tqasync import ConfigError, DataLost, Full, LeaseLost, NotFound, ProducerFailed, Rank
 from tqasync._client.checkpoints import CheckpointClient
+from tqasync._client.connection import Connection
 from tqasync._client.writes.client import WriteClient
+from tqasync._wire import Leave
 
 
 @pytest.fixture
@@ -174,6 +176,22 @@ async def test_a_step_is_yielded_whole_and_max_steps_counts_on(tq, url):
         if len(seen) == 3:
             await tq.restore(url, replace=True)
     assert seen == [(0, 0), (0, 1), (1, 2), (1, 3), (0, 0), (0, 1)]
+
+
+async def test_a_batch_that_a_thread_takes_during_a_restore_comes_once(tq, url, monkeypatch):
+    await save(tq, url)
+    steps, taken = stream(tq, 3, micro_batch_size=1), []
+    await anext(steps)
+    notify = Connection.notify
+
+    def take_meanwhile(connection, message):
+        if isinstance(message, Leave) and not taken:  # as the thread of a blocking stream may
+            taken.append(steps._take()[0]["n"].item())
+        notify(connection, message)
+
+    monkeypatch.setattr(Connection, "notify", take_meanwhile)
+    await tq.restore(url, replace=True)
+    assert taken + [batch["n"].item() async for batch, _ in steps] == [1, 2, 0, 1, 2, 3]
 
 
 async def test_a_waiting_stream_gets_the_restored_rows(tq, trainer, url, waiting):  # noqa: F811

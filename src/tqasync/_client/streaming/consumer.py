@@ -447,16 +447,17 @@ class Consumer:
         has_step_in_hand = self._steps == self._begun_steps
         may_go_on = (is_alone and not (has_step_in_hand and self._mini_steps)) or not self._steps
         self.is_replaced = may_go_on and not (self.error or self.ended)
-        rest = list(self._batches) if self.is_replaced and has_step_in_hand else []
         # Its `Join` may have crossed the restore.
         self._connection.notify(wire.Leave(0, options.key, self._id, yielded=self._steps))
-        self.fail(
-            abandoned(
-                f"task {options.task!r} in partition {options.partition!r} has lost its steps: "
-                "open a new stream on every rank, and load the state that was saved with it"
-            )
+        error = abandoned(
+            f"task {options.task!r} in partition {options.partition!r} has lost its steps: "
+            "open a new stream on every rank, and load the state that was saved with it"
         )
-        self._batches += rest
+        if self.is_replaced and has_step_in_hand:  # whose batches another thread may be taking
+            self.error = error
+            self._stop_receiving()
+        else:
+            self.fail(error)
 
     @property
     def has_batches(self) -> bool:
@@ -538,10 +539,13 @@ class Consumer:
             connection.loop.call_soon_threadsafe(self._detach)
 
     def _detach(self) -> None:
+        self._batches.clear()
+        self._stop_receiving()
+
+    def _stop_receiving(self) -> None:
         self._connection.listeners.pop(self._id, None)
         self._prefetcher.clear()
         self._consent.clear()
-        self._batches.clear()
         self._drop_mini_steps()
         if self._bar:
             self._bar.close()

@@ -219,6 +219,7 @@ async def test_a_step_that_another_task_has_fetched_counts_too(tq):
     await fill(tq)
     async with stream(tq) as trainer:
         await asyncio.create_task(anext(trainer))
+        await tq.put("weights", rows(1), timeout=5)  # once backpressure has stalled
         await tq.put("weights", rows(1), timeout=0)
         async with tq.writer("weights", timeout=5) as writer:
             await writer.put(rows(1))

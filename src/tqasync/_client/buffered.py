@@ -183,6 +183,7 @@ class Writer:
         self._turn = asyncio.Lock()
         self._waiting = 0  # puts that hold that lock or wait for it
         self._next_yield = 0.0
+        self._connection = writers.client.connection
         writes = writers.client.writes
         capacity = writes.capacity_of(writes.encoders.get(partition).schema)
         self._unchecked_bytes = max(capacity, INLINE_COPY_BYTES)
@@ -242,9 +243,10 @@ class Writer:
         is_due_to_yield = time.monotonic() > self._next_yield
         needs_thread = bool(streams)  # to wait for a GPU, or for a large copy
         if not (self._waiting or is_due_to_yield or buffer.is_full or needs_thread):
-            if put := self._copy_within(request, INLINE_COPY_BYTES):
-                return self._add(buffer, put)
-            needs_thread = True
+            try:
+                return self._add(buffer, self._copy(request, INLINE_COPY_BYTES))
+            except TooLarge:
+                needs_thread = True
         self._waiting += 1
         try:
             async with self._turn:
@@ -368,7 +370,7 @@ class Writer:
         await self._writers.client.writes.refuse_if_too_large(request, request.columns)
 
     def _add(self, buffer: WriteBuffer, put: BufferedPut) -> None:
-        if (put.request.lineage or 0) < self._writers.client.connection.replaced_at:
+        if (put.request.lineage or 0) < self._connection.replaced_at:
             self._raise_if_abandoned(buffer, put)
         if not buffer.add(put):
             raise self._refusal(buffer, put) if buffer.error else self._outside_block()

@@ -155,12 +155,26 @@ class Ledger:
             name, usages = fact.partition, (Usage(self.usage), Usage(self.bookkeeping))
             self.partitions[name] = Partition(name, self.blobs, *usages, self.last_group)
         partition = self.partitions[fact.partition]
-        match fact:
+        match fact:  # the most frequent first
             case facts.RowsWritten():
                 if not partition.schema.has(fact.fields, fact.inferred):
                     partition.change_fields(fact.fields, fact.inferred)
                     self.revise(partition)
                 self.next_row += partition.write(fact, self.next_row)
+            case facts.GroupOpened():
+                group = partition.groups.create(fact.key, None)
+                group.owner, group.admitted = fact.owner, partition.version
+                if fact.reserve:
+                    partition.reserve_for(group, fact.reserve)
+            case facts.GroupClosed():
+                group = partition.groups.running.pop(fact.group)
+                group.owner = None
+                partition.release_group(group)
+                if fact.complete:
+                    partition.groups.complete(group)
+                    partition.regroup([group])
+                else:
+                    partition.drop(group, fact.error)
             case facts.RowsCleared():
                 work = partition.empty() if fact.ids is None else partition.clear(fact.ids)
                 self.pending_work.start(self._dirty_after(work, partition.name), partition.name)
@@ -180,19 +194,6 @@ class Ledger:
                     partition.invalidate(partition.groups.filling)
             case facts.PartitionUnsealed():
                 partition.sealed, partition.error = False, None
-            case facts.GroupOpened():
-                group = partition.groups.create(fact.key, None)
-                group.owner, group.admitted = fact.owner, partition.version
-                partition.reserve_for(group, fact.reserve)
-            case facts.GroupClosed():
-                group = partition.groups.running.pop(fact.group)
-                group.owner = None
-                partition.release_group(group)
-                if fact.complete:
-                    partition.groups.complete(group)
-                    partition.regroup([group])
-                else:
-                    partition.drop(group, fact.error)
             case facts.GroupDropped():
                 if sized := partition.groups.drop_key(fact.key):
                     partition.drop(sized)

@@ -14,6 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tqasync import _wire as wire
+from tqasync._controller.journal_writer import JournalEntry
 from tqasync._controller.machine import StateMachine
 from tqasync._controller.persistence import restore
 from tqasync._controller.persistence.snapshot import Snapshot
@@ -74,7 +75,7 @@ class Driver:
         self.machine = self.new_machine()
         self.machine.ledger.journaled = True
         self.machine.tick(now)
-        later = [fact for entry in self.log for fact in decode(list[facts.Fact], entry)]
+        later = [fact for entry in self.log for fact in decode(JournalEntry, entry).facts]
         self.machine.recover(decode(Snapshot, self.saved), later)
         while not was_clearing and (work := self.machine.ledger.pending_work):
             work.run_slice()
@@ -110,8 +111,8 @@ class Driver:
             self.replayed = Ledger()
             restore.load(self.replayed, decode(Snapshot, self.saved))
             return
-        self.log.append(encode(new_facts))
-        for fact in decode(list[facts.Fact], self.log[-1]):
+        self.log.append(encode(JournalEntry(new_facts, sent=[])))
+        for fact in decode(JournalEntry, self.log[-1]).facts:
             if not isinstance(fact, facts.SamplerFact):
                 self.replayed.apply(fact)
 

@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import pytest
 import pytest_asyncio
 
@@ -86,7 +87,7 @@ class Sites:
 
 
 def noise(size: int, seed: int = 0) -> bytes:
-    return random.Random(seed).randbytes(size)
+    return np.random.default_rng(seed).bytes(size)
 
 
 async def put(storage: Storage, *pieces: bytes) -> str:

@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """A full collection over torch's modules stops every thread for longer than a short grace."""
     gc.freeze()
+    gc.set_threshold(10_000)
     gc.enable()
 
 

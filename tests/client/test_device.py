@@ -194,19 +194,16 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-async def test_a_spawned_worker_takes_more_tensors_than_there_are_descriptors(tq, few_descriptors):
-    views = torch.arange(3000.0).bfloat16()
-    rows = [{"x": torch.tensor(n), "view": views[n], "empty": torch.zeros(0)} for n in range(3000)]
+async def test_a_spawned_worker_shares_a_large_tensor_and_copies_more_than_there_are_descriptors(
+    tq, few_descriptors
+):
+    views, large = torch.arange(3000.0).bfloat16(), torch.arange(6e6).view(3000, -1)
+    small = [{"x": torch.tensor(n), "view": views[n], "empty": torch.zeros(0)} for n in range(3000)]
+    rows = [row | {"large": part} for row, part in zip(small, large, strict=True)]
     async with tq.feed("p", rows, batch_size=500, workers=Processes(1, devices="meta")):
-        batch, _ = await anext(reader(tq, fields=["x", "view"], batch_size=3000))
+        batch, _ = await anext(reader(tq, fields=["x", "view", "large"], batch_size=3000))
     assert batch["x"].tolist() == list(range(3000))
     assert torch.equal(batch["view"], views)
-    assert not any(tensor.is_shared() for row in rows for tensor in row.values())
-
-
-async def test_a_spawned_worker_shares_a_large_tensor_of_the_source(tq):
-    large = torch.arange(5e6).view(10, -1)
-    async with tq.feed("p", [{"x": row} for row in large], workers=Processes(1, devices="meta")):
-        batch, _ = await anext(reader(tq, batch_size=10))
-    assert torch.equal(batch["x"].values(), large.flatten())
+    assert torch.equal(batch["large"].values(), large.flatten())
+    assert not any(tensor.is_shared() for row in small for tensor in row.values())
     assert large.is_shared()

@@ -27,6 +27,9 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
             item.add_marker("server")
             # With `--dist loadgroup`, one worker takes them all, and starts the only cluster.
             item.add_marker(pytest.mark.xdist_group("ray"))
+        elif not (item.get_closest_marker("server") or item.get_closest_marker("example")):
+            # One worker takes a module's quick tests, which spares the other its fixtures.
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session")

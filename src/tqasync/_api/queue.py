@@ -318,8 +318,8 @@ class Queue:
     ) -> None:
         """Add or replace fields of some rows, and merge tags into theirs.
 
-        It never waits for room. Padding, and rows that have been cleared, are passed over. A
-        cancelled update has happened whole or not at all.
+        It never waits for room. Padding, and rows that have been cleared or freed, are passed
+        over. A cancelled update has happened whole or not at all.
 
         Args:
             meta: The rows.

@@ -1,4 +1,4 @@
-"""`nox` runs every check in one virtual environment, since installing torch takes the longest.
+"""`nox` runs every check in one virtual environment, and then `lowest` in a copy of that.
 
 nox -- lint types          only these checks
 nox -- tests -k capacity   what follows the checks' names goes to pytest
@@ -40,7 +40,7 @@ def install(session: nox.Session, *requirements: str) -> None:
 
 @nox.session
 def check(session: nox.Session) -> None:
-    """Run ruff, mypy, import-linter, the tests and the examples."""
+    """Run ruff, mypy, import-linter, the tests and the examples, and by default `lowest`."""
     named = list(takewhile(CHECKS.__contains__, session.posargs))
     chosen, for_pytest = named or CHECKS, session.posargs[len(named) :]
     install(session, "-r", PINS, "-e", f".[{','.join(EXTRAS)}]", "ray[data,train]")
@@ -64,6 +64,8 @@ def check(session: nox.Session) -> None:
         session.run("python", "-m", "tests.servers")
         # One process takes all the tests that need Ray, and starts the only cluster.
         session.run("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
+    if not session.posargs:
+        session.notify("lowest")
 
 
 def lower_bounds() -> dict[str, str]:
@@ -78,8 +80,8 @@ def lower_bounds() -> dict[str, str]:
 
 def run_tests_without_servers(session: nox.Session) -> None:
     session.run(
-        *("python", "-m", "pytest", "--numprocesses=2", "-m", "not server and not example"),
-        *session.posargs,
+        *("python", "-m", "pytest", "--numprocesses=2", "--dist=loadgroup"),
+        *("-m", "not server and not example", *session.posargs),
         env={"PYTHONDONTWRITEBYTECODE": None},  # so what is imported is compiled, and only once
     )
 

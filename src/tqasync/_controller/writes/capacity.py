@@ -15,10 +15,11 @@ their own partitions have work to go on with, so that small ones cannot keep a l
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, takewhile
 from typing import TypeAlias
+
+from msgspec import Struct
 
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
@@ -41,8 +42,7 @@ WaitKey: TypeAlias = tuple[str, wire.TaskKey | None]
 """Puts queue behind those that go to the same partition and consume from the same task."""
 
 
-@dataclass(eq=False, slots=True)
-class RoomRequest:
+class RoomRequest(Struct, eq=False):
     """A put, or a group that is to be entered, which may have to wait for room."""
 
     session: Session

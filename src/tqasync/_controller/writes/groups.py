@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec import Struct
+
 from tqasync import _wire as wire
 from tqasync._controller.scheduling import explain
 from tqasync._controller.scheduling.lease_timers import describe_expiry
@@ -19,8 +21,7 @@ from tqasync._sizes import show_size
 from tqasync.errors import ConfigError, Error, Full, LeaseLost, NotFound, Sealed, Timeout
 
 
-@dataclass(slots=True, eq=False)
-class _OpenGroup:
+class _OpenGroup(Struct, eq=False):
     """What a request holds while its group is open. Calling it withdraws that request."""
 
     session: Session

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 import torch
+import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     DataCollatorForLanguageModeling,
@@ -175,7 +176,10 @@ def weights_after(steps, max_steps=None):
     """The language model's weights after training once on each step's documents."""
     collate = make_collator()
     rows = [[{"input_ids": DOCUMENTS[n]["input_ids"]} for n in step] for step in steps]
-    return descend(make_model(), list(map(collate, rows)), max_steps)
+    batches = list(map(collate, rows))
+    if transformers.__version__.startswith("4."):  # its Trainer also counts each row's first label
+        batches = [{**each, "num_items_in_batch": (each["labels"] >= 0).sum()} for each in batches]
+    return descend(make_model(), batches, max_steps)
 
 
 def assert_same_weights(found, expected):

@@ -6,6 +6,7 @@ from datasets import Dataset
 from trl import SFTConfig
 
 import tqasync
+from tests.frameworks.documented import changed_code
 from tests.frameworks.transformers import launch, pieces
 from tests.frameworks.transformers.pieces import (
     TEXTS,
@@ -49,6 +50,15 @@ def test_two_ranks_train_on_a_stream_once_though_they_looked_at_it(folder, two_r
 def test_a_plain_sft_trainer_is_refused_an_adapter_on_two_ranks(folder, two_ranks):
     messages = launch.results(folder / "sharded_again_sft")
     assert ["a second time" in message for message in messages] == [True, True]
+
+
+def test_the_documented_change_trains(tmp_path):
+    names = {"model": pieces.make_model(), "tokenizer": pieces.make_tokenizer()}
+    names["args"] = make_args(tmp_path, SFTConfig, num_train_epochs=1)
+    with managed({"train": TEXTS[:20]}, shuffle=False) as names["manager"]:
+        exec(changed_code("TRL's SFTTrainer"), names)
+    expected = pieces.weights_after([range(16), range(16, 20)])
+    assert_same_weights(names["model"].state_dict(), expected)
 
 
 def split_text(n, row):

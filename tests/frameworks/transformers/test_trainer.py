@@ -1,14 +1,17 @@
 """`StreamingTrainer` with the real `Trainer`, in this process and on two ranks."""
 
 import json
+import runpy
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 
 import tqasync
+from tests.frameworks.documented import changed_code
 from tests.frameworks.transformers import launch, pieces
 from tests.frameworks.transformers.launch import documents_by_step, results
 from tests.frameworks.transformers.pieces import (
@@ -201,6 +204,28 @@ def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
         for key in ("eval_shard_loss", "eval_list_loss")
     )
     assert shards == lists == [lists[0], last]
+
+
+def test_the_documented_change_trains_and_resumes(unbroken, tmp_path):
+    for resume in (None, checkpoint(unbroken, 10)):
+        names = {"model": pieces.make_model(), "args": make_args(tmp_path), "checkpoint": resume}
+        names |= {"collator": pieces.make_collator(), "documents": DOCUMENTS}
+        exec(changed_code("Hugging Face Trainer"), names)
+        assert_same_weights(names["model"].state_dict(), unbroken.model.state_dict())
+
+
+def test_the_policy_of_the_extra_examples_loads_and_samples(tmp_path):
+    """That extra has the same lower bound, and no other environment runs it."""
+    pieces.make_model().bfloat16().save_pretrained(tmp_path)
+    pieces.make_tokenizer().save_pretrained(tmp_path)
+    examples = Path(__file__).parents[3] / "examples"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(examples)
+        policy = runpy.run_path(examples / "policies.py")["LanguageModel"](str(tmp_path))
+    prompt = policy.encode("w3 w4")
+    assert policy.decode(prompt) == "w3 w4"
+    assert policy.logits(prompt[None]).dtype == torch.float32
+    assert [0 < len(row) <= 4 for row in policy.sample(prompt, 2, 4)] == [True, True]
 
 
 # Streams

@@ -19,8 +19,8 @@ _WAY_OUT = (
 )
 
 
-def check_not_split(dataset: object, rank: Rank | None) -> None:
-    """Raise if the caller is a loader that Accelerate has prepared for several processes."""
+def check_callers(dataset: object, rank: Rank | None) -> None:
+    """Raise if the caller is a loader of Accelerate's that would lose rows, or cannot use them."""
     if (module := sys.modules.get(_MODULE)) is None:
         return
     has_all_rows = rank is not None and rank.dp_size == 1
@@ -35,6 +35,10 @@ def check_not_split(dataset: object, rank: Rank | None) -> None:
             raise ConfigError(
                 f"Accelerate would shard {dataset!r} a second time, and discard all but 1 in "
                 f"{caller.num_processes} of its rows. {_WAY_OUT}"
+            )
+        if getattr(caller, "dataset", None) is dataset and _has_transformers_collator(caller):
+            raise ConfigError(
+                f"Trainer's collator takes rows, but {dataset!r} yields (batch, meta). {_WAY_OUT}"
             )
 
 
@@ -51,6 +55,12 @@ def skipped_twice(dataset: object, step: int) -> ConfigError:
         f"Accelerate would resume by skipping batches of {dataset!r}, which already continues at "
         f"step {step}, and so discard rows that were never trained on. {_WAY_OUT}"
     )
+
+
+def _has_transformers_collator(loader: Any) -> bool:
+    collator = getattr(loader, "collate_fn", None)
+    collator = getattr(collator, "data_collator", collator)  # `remove_unused_columns` wraps it
+    return str(getattr(collator, "__module__", "")).startswith("transformers.")
 
 
 def _accelerate_callers() -> Iterator[Any]:

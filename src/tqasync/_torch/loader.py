@@ -369,7 +369,7 @@ class _LoaderIterator:
 
     def __next__(self) -> tuple[Any, BatchMeta]:
         if is_first := not self.has_started:
-            accelerate.check_not_split(self._dataset, self._dataset._options.rank)
+            accelerate.check_callers(self._dataset, self._dataset._options.rank)
             self.has_started = True
             if accelerate.is_skipping():
                 return self._first_to_skip()

@@ -401,6 +401,14 @@ def test_model_parallelism_is_refused(tmp_path, monkeypatch):
         train_on_shard(make_args(tmp_path))
 
 
+@pytest.mark.parametrize("collator", [None, pieces.make_collator()])
+def test_a_plain_trainer_is_refused_a_shard_in_one_process_too(tmp_path, collator):
+    with managed({"train": DOCUMENTS}) as manager:
+        shard = manager.get_dataset_shard("train", 0)
+        with pytest.raises(ConfigError, match=r"collator takes rows.*StreamingTrainer"):
+            Trainer(pieces.make_model(), make_args(tmp_path), collator, shard).train()
+
+
 def test_a_plain_trainer_is_refused_a_loader(tmp_path):
     with managed({"train": DOCUMENTS}) as manager:
         loader = tqasync.StreamingDataLoader(manager.get_dataset_shard("train", 0))

@@ -36,9 +36,8 @@ class MicroBatches:
     def __len__(self) -> int:
         """The micro-batches of an epoch, with a short last step counted as a whole one."""
         arguments = self.loader.dataset.arguments
-        in_step = arguments["batch_size"] // (
-            arguments["micro_batch_size"] or arguments["batch_size"]
-        )
+        share, micro_batch = arguments["batch_size"], arguments["micro_batch_size"]
+        in_step = share // (micro_batch or share)
         return int(-(-len(self.loader) // in_step) * in_step)
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ TASK = ("train", "update", 0)
 
 NOT_BY_NAME = {
     snapshot.Snapshot: {
-        "limits", "journaled", "blobs", "usage", "bookkeeping", "being_fed",
+        "limits", "journaled", "blobs", "usage", "bookkeeping", "being_fed", "retrying",
         "pending_work", "orphan_writers", "reloaded", "facts", "dirty", "keeping_dropped",
     },
     snapshot.SavedPartition: {

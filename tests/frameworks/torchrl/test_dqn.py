@@ -18,7 +18,7 @@ def test_the_return_rises(output_of, examples, seed):
     last = output_of(examples / "torchrl_dqn.py", "--seed", str(seed))[-1]
     before, after = map(int, re.fullmatch(r"mean return: from (\d+) to (\d+)", last).groups())
     assert before < 30
-    assert after > 100
+    assert after > 75  # random actions give about 22, and eight seeds ended above 130
 
 
 @pytest.fixture

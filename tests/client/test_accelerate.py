@@ -1,5 +1,6 @@
 """A dataset refuses Accelerate's loaders wherever they would discard some of its rows."""
 
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -43,26 +44,56 @@ def loaders():
     return data_loader
 
 
-@pytest.mark.parametrize("rank", [None, Rank(0, 2)])
 @pytest.mark.parametrize("wrap", [Adapter, lambda each: Adapter(StreamingDataLoader(each))])
-def test_a_second_sharding_is_refused_and_takes_no_row(dataset, loaders, rank, wrap):
+def test_a_second_sharding_is_refused_and_takes_no_row(dataset, loaders, wrap):
+    rank = Rank(0, 2)
     with pytest.raises(ConfigError, match=r"shard <StreamingDataset .* a second time"):
         list(loaders.IterableDatasetShard(wrap(dataset(rank)), num_processes=2))
     assert next(iter(Adapter(dataset(rank)))) == 0
 
 
-def test_a_dataset_that_has_all_rows_may_be_sharded(dataset, loaders):
-    rows = Adapter(dataset(Rank(0, 1)))
+@pytest.mark.parametrize(("rank", "warnings"), [(Rank(0, 1), 0), (None, 1), (Rank(0, None), 1)])
+def test_a_dataset_that_may_have_all_rows_is_sharded(dataset, loaders, caplog, rank, warnings):
+    rows = Adapter(dataset(rank))
     assert list(loaders.IterableDatasetShard(rows, num_processes=2)) == [0, 2]
+    assert caplog.text.count("lost if the processes share that task") == warnings
 
 
-def test_dispatching_is_refused_on_several_processes_only(dataset, loaders):
+@pytest.fixture
+def dispatch(loaders):
+    """Lists the batches that rank 0 of two would read, and send to both ranks."""
     loaders.PartialState(cpu=True)
-    alone, among_two = (loaders.DataLoaderDispatcher(Adapter(dataset(None))) for _ in range(2))
-    among_two.state = SimpleNamespace(num_processes=2, process_index=0)
+
+    def dispatch(rows):
+        loader = loaders.DataLoaderDispatcher(Adapter(rows), slice_fn=lambda batch, *_, **__: batch)
+        loader.state = SimpleNamespace(num_processes=2, process_index=0, device="cpu")
+        return [batch.tolist() for batch in loader]
+
+    return dispatch
+
+
+def test_dispatching_a_split_dataset_is_refused_on_several_processes(dataset, loaders, dispatch):
     with pytest.raises(ConfigError, match=r"read <StreamingDataset .* on rank 0 only"):
-        list(among_two)
-    assert [batch.item() for batch in alone] == [0, 1, 2, 3]
+        dispatch(dataset(Rank(0, 2)))
+    alone = loaders.DataLoaderDispatcher(Adapter(islice(dataset(Rank(0, 2)), 1)))
+    assert [batch.item() for batch in alone] == [0]
+
+
+@pytest.mark.parametrize("rank", [None, Rank(0, 1), Rank(0, None)])
+def test_rank_0_dispatches_all_rows_of_a_dataset_that_is_not_split(dataset, dispatch, rank):
+    assert dispatch(dataset(rank)) == [[0, 1], [2, 3]]
+
+
+def test_a_users_collator_may_wrap_one_of_transformers(dataset, loaders):
+    class Unpacking:
+        data_collator = SimpleNamespace(__module__="transformers.data.data_collator")
+
+        def __call__(self, pairs):
+            return pairs[0][0]["n"]
+
+    loaders.PartialState(cpu=True)
+    loader = loaders.DataLoaderShard(dataset(None), collate_fn=Unpacking())
+    assert [batch.item() for batch in loader] == [0, 1, 2, 3]
 
 
 def test_skipping_is_refused_where_the_stream_has_moved_on_by_itself(dataset, loaders):

@@ -5,12 +5,15 @@ wrappers are looked for among the callers, once for each iteration.
 """
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from tqasync.errors import ConfigError
 from tqasync.rank import Rank
+
+logger = logging.getLogger("tqasync.client.reading.consumer")
 
 _MODULE = "accelerate.data_loader"
 _WAY_OUT = (
@@ -20,21 +23,34 @@ _WAY_OUT = (
 
 
 def check_callers(dataset: object, rank: Rank | None) -> None:
-    """Raise if the caller is a loader of Accelerate's that would lose rows, or cannot use them."""
+    """Raise if the caller is a loader of Accelerate's that would lose rows, or cannot use them.
+
+    Without a `dp_size` the rows are divided only among processes that share a task, which is not
+    known here. So sharding those again gets a warning.
+    """
     if (module := sys.modules.get(_MODULE)) is None:
         return
-    has_all_rows = rank is not None and rank.dp_size == 1
+    dp_size = rank.dp_size if rank else None
+    is_split = dp_size is not None and dp_size > 1
     for caller in _accelerate_callers():
-        if isinstance(caller, module.DataLoaderDispatcher) and caller.state.num_processes > 1:
+        is_dispatching = isinstance(caller, module.DataLoaderDispatcher)
+        if is_dispatching and is_split and caller.state.num_processes > 1:
             raise ConfigError(
                 f"Accelerate would read {dataset!r} on rank 0 only (dispatch_batches), and "
                 f"leave the other ranks' rows unread. {_WAY_OUT}"
             )
         is_sharding = isinstance(caller, module.IterableDatasetShard) and caller.num_processes > 1
-        if is_sharding and not has_all_rows:
+        if is_sharding and is_split:
             raise ConfigError(
                 f"Accelerate would shard {dataset!r} a second time, and discard all but 1 in "
                 f"{caller.num_processes} of its rows. {_WAY_OUT}"
+            )
+        if is_sharding and dp_size is None:
+            logger.warning(
+                "Accelerate keeps only 1 in %d of the rows that this process gets from %r, so the "
+                "others are lost if the processes share that task. %s. If each process has a task "
+                "or a queue of its own, pass rank=Rank(0, 1) to end this warning",
+                *(caller.num_processes, dataset, _WAY_OUT),
             )
         if getattr(caller, "dataset", None) is dataset and _has_transformers_collator(caller):
             raise ConfigError(
@@ -59,8 +75,9 @@ def skipped_twice(dataset: object, step: int) -> ConfigError:
 
 def _has_transformers_collator(loader: Any) -> bool:
     collator = getattr(loader, "collate_fn", None)
-    collator = getattr(collator, "data_collator", collator)  # `remove_unused_columns` wraps it
-    return str(getattr(collator, "__module__", "")).startswith("transformers.")
+    wrapped = getattr(collator, "data_collator", collator)  # by `remove_unused_columns`
+    modules = (str(getattr(each, "__module__", "")) for each in (collator, wrapped))
+    return all(module.startswith("transformers.") for module in modules)
 
 
 def _accelerate_callers() -> Iterator[Any]:

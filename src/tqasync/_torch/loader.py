@@ -51,7 +51,7 @@ class StreamingDataset(IterableDataset[tuple[Any, BatchMeta]]):
     Raises:
         ConfigError: There is no address, or an argument is wrong. Iterating raises the errors of
             `connect` and of a stream, and this one in a worker of a torch `DataLoader`, or under
-            one that Accelerate has prepared for several processes.
+            a loader of Accelerate's that would lose rows.
     """
 
     _finished_epoch: int | None = None

@@ -1,6 +1,7 @@
 """The distribution in shim/."""
 
 import importlib
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -72,6 +73,18 @@ def test_the_shim_logs_one_line_if_the_original_is_installed_too(load, caplog, o
     load(original)
     assert len(caplog.messages) == bool(original)
     assert all("not the TransferQueue 0.1.11" in line for line in caplog.messages)
+
+
+def test_the_shim_names_a_checkout_on_the_path_that_it_hides(load, caplog, site, monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    monkeypatch.delenv("TQASYNC_SHIM", raising=False)
+    runpy.run_path(str(SHIM / "finder.py"))["install"]()
+    shim = load()
+    assert caplog.messages == []
+    monkeypatch.syspath_prepend(site)
+    assert importlib.reload(shim).__file__ == str(SHIM / "transfer_queue/__init__.py")
+    (line,) = caplog.messages
+    assert f"and not {site}/transfer_queue/__init__.py" in line
 
 
 @pytest.fixture

@@ -50,6 +50,20 @@ def test_a_pause_that_recurs_is_a_stall_only_the_first_time():
     ]
 
 
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_starved_worker_that_hangs_does_not_pass_the_blame_to_its_producers(steps):
+    pipeline = Pipeline()
+    pipeline.client.declare("prompts")
+    pipeline.consumer("update", ["ids"], 1)
+    pipeline.consumer("generate", ["ids"], [1] * steps, of="prompts", feeds="train")
+    for _ in range(steps + 1):
+        pipeline.run(10)
+        pipeline.client.put("prompts", [{"ids": 0}] * ROWS)
+    # Before its first put, nothing tells that the worker is the trainer's producer.
+    expected = ("slow_task", "prompts") if steps else ("slow_producers", "train")
+    assert [(each.kind, each.partition) for each in pipeline.run(8).diagnosis] == [expected]
+
+
 def test_a_first_step_and_a_stream_that_is_never_read_are_given_a_minute():
     pipeline = with_rows()
     pipeline.consumer("update", ["ids"], [])

@@ -229,15 +229,18 @@ class BottleneckFinder:
     def _starvation(self, name: str, *, fields_only: bool = False) -> Finding | None:
         """Find the stage for which a partition's final tasks wait."""
         tasks = self._final_tasks(name)
-        for scheduler in self._histories[name].schedulers:
-            if is_pausing(scheduler, self._now):  # its earlier waits are not what holds it up
-                tasks.pop(scheduler.task.key[1], None)
         for task in sorted(tasks, key=lambda task: -tasks[task].waited_share):
-            if is_starved(tasks[task]) and (finding := self._upstream(name, task, set())):
+            if self._is_waiting(name, task) and (finding := self._upstream(name, task, set())):
                 blames_supply = finding.kind in _OF_PRODUCERS or finding.partition != name
                 if not (fields_only and blames_supply):
                     return finding
         return None
+
+    def _is_waiting(self, name: str, task: str) -> bool:
+        """Whether a task's waits hold it up. Those that came before a long pause do not."""
+        epochs = (each for each in self._histories[name].schedulers if each.task.key[1] == task)
+        is_paused = any(is_pausing(scheduler, self._now) for scheduler in epochs)
+        return is_starved(self._partitions[name].tasks[task]) and not is_paused
 
     def _upstream(self, name: str, task: str, seen: set[tuple[str, str]]) -> Finding | None:
         """The stage to which this task's waits lead."""
@@ -273,7 +276,7 @@ class BottleneckFinder:
                 summary = f"task {supplier!r} has no consumer in partition {source!r}"
                 absence = describe_absence(self._histories[source], supplier, self._now)
                 fallback = Finding("no_consumer", summary, f"{reason}; {absence}", source, supplier)
-            elif is_starved(found):
+            elif self._is_waiting(source, supplier):
                 # An idle writer may have passed these rows already, and used another name.
                 return fallback if similar else self._upstream(source, supplier, seen)
             else:

@@ -157,7 +157,7 @@ def is_pausing(scheduler: TaskScheduler, now: float) -> bool:
 
     def is_overdue(member: Member) -> bool:
         timer = member.timer
-        if member.asking or timer.began is None or not timer.steps:
+        if member.asking or timer.began is None:
             return False
         usual = max(_PACES * timer.working, _PAUSES * timer.longest_work.at(timer.began))
         return now - timer.began >= max(usual, EVIDENCE)

@@ -7,6 +7,7 @@
 """
 
 import argparse
+import itertools
 import multiprocessing
 import re
 import signal
@@ -15,7 +16,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import groupby
 from multiprocessing.connection import wait
 
 import torch
@@ -37,6 +37,8 @@ def rollout_workers(
 
     A prompt goes to another worker if its own dies, or takes over `deadline` seconds.
     """
+    if isinstance(model_name, torch.nn.Module):
+        raise TypeError("each worker loads the model itself: give its name or its folder")
     with tqasync.sync.open() as tq:
         tq.declare("prompts", tasks=["generate"])
         tq.declare("rollouts", tasks=["train"], max_staleness=0)
@@ -55,7 +57,7 @@ def rollout_workers(
         watcher = threading.Thread(target=report_exits, args=(tq, workers, stopping))
         watcher.start()
         try:
-            yield partial(request_rollouts, tq, timeout=3 * deadline)
+            yield partial(request_rollouts, tq, versions=itertools.count(), timeout=3 * deadline)
         finally:
             stopping.set()
             for worker in workers:
@@ -64,14 +66,20 @@ def rollout_workers(
 
 
 def request_rollouts(
-    tq: "tqasync.sync.Queue", prompts: list, trainer: GRPOTrainer, *, timeout: float
+    tq: "tqasync.sync.Queue",
+    prompts: list,
+    trainer: GRPOTrainer,
+    *,
+    versions: Iterator[int],
+    timeout: float,
 ) -> dict[str, list]:
     """Return a completion by the trainer's current weights for each prompt, in their order."""
     tq.put("weights", {"state_dict": [dict(trainer.model.state_dict())]}, keys=["latest"])
-    tq.set_version("rollouts", trainer.state.global_step)
+    # Weights also change without a step, as by `load_best_model_at_end` or a second trainer.
+    tq.set_version("rollouts", next(versions))
 
     # TRL repeats each prompt `num_generations` times. Its repeats make one request, and one group.
-    repeats = [list(equal) for _, equal in groupby(prompts)]
+    repeats = [list(equal) for _, equal in itertools.groupby(prompts)]
     requests = {
         "prompt_ids": [tokenize(equal[0], trainer) for equal in repeats],
         "count": [len(equal) for equal in repeats],

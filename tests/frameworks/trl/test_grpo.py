@@ -113,6 +113,21 @@ def test_the_documented_change_runs_with_text_prompts_accumulation_and_evaluatio
     assert sizes == [(0, 16), (1, 16), (2, 8)]
 
 
+def test_workers_follow_weights_that_change_without_a_step(
+    example, checked_rollouts, tiny_model, tmp_path
+):
+    config, dataset = example.training_config(1, str(tmp_path)), example.sums()
+    trainer = GRPOTrainer(tiny_model, example.reward, config, dataset)
+    with example.rollout_workers(tiny_model, ["cpu"]) as rollout_func:
+        for step in (2, 2, 0):  # as after loading the best model, and for a second trainer
+            trainer.state.global_step = step
+            trainer.model.lm_head.weight.data *= 2
+            rollout_func([dataset[0]["prompt"]], trainer)
+    assert len(checked_rollouts) == 3
+    with pytest.raises(TypeError, match="its name or its folder"):
+        example.rollout_workers(trainer.model, ["cpu"]).__enter__()
+
+
 def workers_task(tq):
     return tq.status().partitions["prompts"].tasks["generate"]
 

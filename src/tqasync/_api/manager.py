@@ -134,7 +134,8 @@ class DatasetManager:
         given = {key: value for key, value in stream_arguments.items() if key not in unset}
         not_inherited = {"address", *CONTROLLER_SETTINGS}
         settings = tq._client.settings.model_dump(exclude_unset=True, exclude=not_inherited)
-        shard = Shard(shard_id, tq.address, settings | defaults | given, self._rows[name])
+        arguments, in_order = settings | defaults | given, options.ordered and not options.shuffle
+        shard = Shard(shard_id, tq.address, arguments, self._rows[name], in_order)
         if (earlier := self._latest_shards.get(shard_id)) and earlier._passes.has_unused_state:
             logger.warning(
                 "%r is a new shard, without the state that was loaded into the last one: "

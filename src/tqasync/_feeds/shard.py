@@ -51,10 +51,18 @@ class Shard(StreamingDataset):
     _rows: int | str = "it was pickled by a release whose shards had none"
     """The rows of a pass, or why they are not known."""
 
+    in_source_order = False
+    """Whether a pass's ids follow the source's order: it is neither shuffled nor unordered."""
+
     def __init__(
-        self, origin: ShardId, address: str, arguments: dict[str, Any], rows: int | str
+        self,
+        origin: ShardId,
+        address: str,
+        arguments: dict[str, Any],
+        rows: int | str,
+        in_source_order: bool,
     ) -> None:
-        self._origin, self._rows = origin, rows
+        self._origin, self._rows, self.in_source_order = origin, rows, in_source_order
         self._epoch: int | None = arguments.get("epoch")
         self._all_fields = arguments.get("fields") is None
         if self._all_fields:  # until a pass tells them, those that other arguments name must do

@@ -144,6 +144,13 @@ def test_what_cannot_work_is_refused(tmp_path, arguments, changes, message):
             make_trainer(make_stream(tq, args, **arguments), args)
 
 
+def test_bases_in_the_wrong_order_are_refused():
+    with pytest.raises(ConfigError, match=r"class Reversed\(StreamingTrainer, SFTTrainer\)"):
+
+        class Reversed(trl.SFTTrainer, StreamingTrainer):
+            pass
+
+
 def test_another_of_trls_trainers_is_refused(tmp_path):
     class Preferences(StreamingTrainer, trl.DPOTrainer):
         pass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback, default_data_collator
+from transformers import DataCollatorWithPadding, Trainer, TrainerCallback, default_data_collator
 
 import tqasync
 from tests.frameworks.documented import changed_code
@@ -156,7 +156,7 @@ def test_a_checkpoint_without_the_state_needs_ignore_data_skip(unbroken, tmp_pat
 
 
 def test_a_resume_with_another_step_size_or_source_is_refused(unbroken, tmp_path):
-    with pytest.raises(ConfigError, match="batch_size x dp_size 16, not 8"):
+    with pytest.raises(ConfigError, match=r"batch_size x dp_size 16, not 8.*gradient_accum"):
         train_on_shard(make_args(tmp_path, gradient_accumulation_steps=4), checkpoint(unbroken, 3))
     with pytest.raises(ConfigError, match="113"):
         train_on_shard(make_args(tmp_path), checkpoint(unbroken, 3), source=DOCUMENTS[1:])
@@ -179,6 +179,34 @@ def test_the_collator_gets_lists_and_the_columns_that_trainer_would_give(tmp_pat
     train_on_shard(args, options={"shuffle": False}, data_collator=collate)
     expected = [{"input_ids": row["input_ids"]} if remove else row for row in DOCUMENTS[:16]]
     assert given == expected
+
+
+def test_a_padding_collator_takes_vectors_of_floats(tmp_path):
+    rows = [{**row, "labels": [n / 4, 1.0]} for n, row in enumerate(DOCUMENTS[:2])]
+    args, collator = make_args(tmp_path), DataCollatorWithPadding(pieces.make_tokenizer())
+    with managed({"train": rows}, shuffle=False) as manager:
+        shard = manager.get_dataset_shard("train", **stream_arguments(args))
+        (batch,) = make_trainer(shard, args, data_collator=collator).get_train_dataloader()
+    assert batch["labels"].tolist() == [[0, 1], [0.25, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({"shuffle": True}, {}, "order of its source's rows"),
+        ({"shuffle": False, "ordered": False}, {}, "order of its source's rows"),
+        ({"shuffle": False}, {"tail": "drop"}, "last rows would not be evaluated"),
+    ],
+)
+def test_predictions_that_would_not_match_the_rows_are_refused(
+    tmp_path, options, arguments, message
+):
+    args = make_args(tmp_path)
+    with managed({"train": POINTS}, **options) as manager:
+        shard = manager.get_dataset_shard("train", **stream_arguments(args))
+        trainer = StreamingTrainer(pieces.Line(), args, train_dataset=shard)
+        with pytest.raises(ConfigError, match=message):
+            trainer.predict(manager.get_dataset_shard("train", 0, **arguments))
 
 
 def test_a_look_at_the_dataloader_changes_nothing(unbroken, tmp_path):
@@ -393,6 +421,16 @@ def test_what_is_no_dataset_to_train_or_evaluate_on_is_refused(tmp_path):
             make_trainer(tqasync.StreamingDataLoader(stream), args)
         with pytest.raises(ConfigError, match="cannot be evaluated on"):
             make_trainer(stream, args, eval_dataset=stream)
+
+
+def test_grouping_by_length_is_refused(tmp_path):
+    args = make_args(tmp_path)
+    if hasattr(args, "train_sampling_strategy"):
+        args.train_sampling_strategy = "group_by_length"
+    else:
+        args.group_by_length = True
+    with pytest.raises(ConfigError, match="`group_by_length` would have no effect"):
+        train_on_shard(args)
 
 
 def test_model_parallelism_is_refused(tmp_path, monkeypatch):

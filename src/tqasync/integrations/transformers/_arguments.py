@@ -44,6 +44,13 @@ def check_arguments(dataset: StreamingDataset, args: TrainingArguments) -> None:
             "StreamingTrainer takes neither `auto_find_batch_size` nor `split_batches`, since its "
             "dataset makes the batches: set per_device_train_batch_size"
         )
+    strategy = getattr(args, "train_sampling_strategy", None)  # transformers 4 has a flag instead
+    if strategy not in (None, "random", "sequential") or getattr(args, "group_by_length", False):
+        raise ConfigError(
+            "StreamingTrainer's dataset decides the rows' order, so "
+            f"`{strategy or 'group_by_length'}` would have no effect: remove it from `args`. To "
+            'even out the ranks\' tokens, give the dataset balance="input_ids"'
+        )
     given["micro_batch_size"] = given["micro_batch_size"] or given["batch_size"]
     differences = [
         f"{name}={given[name]!r}, not {needed!r}"

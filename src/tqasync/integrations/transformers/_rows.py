@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def to_rows(batch: Any) -> list[Row]:
-    """A dict for each row. Numbers and vectors of integers are Python's, as in `datasets`."""
+    """A dict for each row. Numbers and vectors are Python's, as in `datasets`."""
     if not isinstance(batch, Mapping):
         raise ConfigError(
             f"the dataset's transform returned a {type(batch).__name__}, but StreamingTrainer "
@@ -28,7 +28,8 @@ def _values(column: Any) -> list[Any]:
         return to_rows(column)
     if not isinstance(column, torch.Tensor):
         return list(column)
-    is_plain = column.dim() == 1 or (column.dim() == 2 and not column.is_floating_point())
+    is_half = column.dtype in (torch.float16, torch.bfloat16)  # a collator would make it float32
+    is_plain = column.dim() == 1 or (column.dim() == 2 and not is_half)
     return [row.tolist() if is_plain else row for row in column.unbind()]
 
 
@@ -42,6 +43,11 @@ def read_all_rows(dataset: StreamingDataset, args: TrainingArguments) -> list[Ro
     rank, own = dataset.arguments["rank"], Rank(args.process_index, args.world_size)
     if rank.dp_size > 1 and rank != own:
         raise ConfigError(f"{dataset!r} is for {rank}, but this process is {own}")
+    if dataset.arguments["tail"] == "drop":
+        raise ConfigError(
+            f"{dataset!r} has tail='drop', so its last rows would not be evaluated: make it with "
+            "`get_dataset_shard(name, args.process_index)`"
+        )
     rows: list[tuple[int, Row]] = []
     for batch, meta in dataset:
         described = zip(meta.ids, to_rows(batch), meta.padding, strict=True)

@@ -25,12 +25,25 @@ PADDING_ROW: Row = {"input_ids": [0, 0], "labels": [0, 0]}
 
 def is_sft_trainer(trainer: object) -> bool:
     """Whether a trainer is TRL's `SFTTrainer`. Raises if it is another of TRL's."""
-    of_trl = [base for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
+    of_trl = _of_trl(type(trainer).__mro__)
     if of_trl and not isinstance(trainer, sys.modules["trl"].SFTTrainer):
         raise ConfigError(
             f"of TRL's trainers, StreamingTrainer works with SFTTrainer, not {of_trl[0].__name__}"
         )
     return bool(of_trl)
+
+
+def check_bases(earlier: tuple[type, ...]) -> None:
+    """Raise if one of TRL's trainers is among the bases that precede `StreamingTrainer`."""
+    if of_trl := _of_trl(earlier):
+        raise ConfigError(
+            f"StreamingTrainer must be the first base, since {of_trl[0].__name__} takes no shard "
+            f"or stream: write `class {earlier[0].__name__}(StreamingTrainer, SFTTrainer)`"
+        )
+
+
+def _of_trl(bases: tuple[type, ...]) -> list[type]:
+    return [base for base in bases if base.__module__.startswith("trl.")]
 
 
 def as_dataset(rows: list[Row]) -> Any:

@@ -12,7 +12,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from tqasync import ConfigError, StreamingDataLoader, StreamingDataset
+from tqasync import ConfigError, Shard, StreamingDataLoader, StreamingDataset
 from tqasync.integrations.transformers import _sft as sft
 from tqasync.integrations.transformers._arguments import check_arguments
 from tqasync.integrations.transformers._batches import MicroBatch, MicroBatches
@@ -34,6 +34,10 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
     Raises:
         ConfigError: The dataset does not fit `args`, or either has an argument that is refused.
     """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        sft.check_bases(cls.__mro__[: cls.__mro__.index(StreamingTrainer)])
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         self._before_step = None
         with micro_batches.loader as loader, ExitStack() as stack:
             if checkpoint and not args.ignore_data_skip:
-                micro_batches.load_state_dict(_read_state(Path(checkpoint)))
+                _resume(micro_batches, Path(checkpoint))
                 self.accelerator.wait_for_everyone()
             stack.enter_context(_replaced(self, "_micro_batches", micro_batches))
             # Trainer would skip batches that the state has already passed over.
@@ -235,7 +239,17 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         )
 
     def predict(self, test_dataset: Any, *others: Any, **keywords: Any) -> Any:
-        """As `Trainer.predict`. A shard is first read into memory."""
+        """As `Trainer.predict`. A shard is first read into memory.
+
+        Raises:
+            ConfigError: The shard's rows are not in their source's order.
+        """
+        if isinstance(test_dataset, Shard) and not test_dataset.in_source_order:
+            raise ConfigError(
+                f"{test_dataset!r} has shuffle=True or ordered=False, so predictions would not be "
+                "in the order of its source's rows: give it ExecutionOptions without them, as in "
+                "DataConfig(execution_options={name: options, ...})"
+            )
         return super().predict(self._with_shards_read(test_dataset, self.args), *others, **keywords)
 
     def _with_shards_read(self, dataset: Any, args: TrainingArguments) -> Any:
@@ -264,14 +278,22 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
             state.epoch = state.global_step / state.max_steps
 
 
-def _read_state(checkpoint: Path) -> Any:
+def _resume(micro_batches: MicroBatches, checkpoint: Path) -> None:
+    """Load the dataset's state from a checkpoint."""
     try:
-        return json.loads((checkpoint / _STATE_FILE).read_text())
+        state = json.loads((checkpoint / _STATE_FILE).read_text())
     except (FileNotFoundError, ValueError) as error:
         raise ConfigError(
             f"{checkpoint} does not tell which rows were trained on, so it is incomplete or not "
             f"StreamingTrainer's ({_STATE_FILE}: {error}). Resume from another, or set "
             "ignore_data_skip=True to start the epoch's rows again"
+        ) from None
+    try:
+        micro_batches.load_state_dict(state)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error}. For a Trainer, batch_size is per_device_train_batch_size x "
+            "gradient_accumulation_steps, and ignore_data_skip=True loads no state"
         ) from None
 
 

@@ -155,6 +155,24 @@ def test_a_checkpoint_without_the_state_needs_ignore_data_skip(unbroken, tmp_pat
     assert documents(resumed) == documents(unbroken)[113 : 113 + 6 * 16]
 
 
+def test_a_resume_after_one_with_ignore_data_skip_runs_to_the_schedules_end(unbroken, tmp_path):
+    args = make_args(tmp_path, ignore_data_skip=True, save_steps=9)
+    first = train_on_shard(args, checkpoint(unbroken, 3))
+    resumed = train_on_shard(make_args(tmp_path / "again"), checkpoint(first, 9))
+    assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in range(9, 16)}
+
+
+def test_a_resume_after_epochs_that_a_callback_ended_runs_no_further_epoch(tmp_path):
+    class ShortEpochs(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            control.should_epoch_stop = state.global_step % 3 == 0
+
+    args = make_args(tmp_path, save_steps=4)
+    first = train_on_shard(args, callbacks=[ShortEpochs()])
+    resumed = train_on_shard(args, checkpoint(first, 4), callbacks=[ShortEpochs()])
+    assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in (4, 5)}
+
+
 def test_a_resume_with_another_step_size_or_source_is_refused(unbroken, tmp_path):
     with pytest.raises(ConfigError, match=r"batch_size x dp_size 16, not 8.*gradient_accum"):
         train_on_shard(make_args(tmp_path, gradient_accumulation_steps=4), checkpoint(unbroken, 3))
@@ -321,6 +339,22 @@ def test_a_callback_that_stops_neither_loses_nor_repeats_a_step(tmp_path, event,
         after = make_trainer(make_stream(tq, args), args)
         after.train()
     assert documents(after) == list(range(trained, trained + 48))
+
+
+def test_a_callback_that_ends_an_epoch_within_a_streams_step_loses_no_row(tmp_path):
+    class Stop(TrainerCallback):
+        def on_substep_end(self, args, state, control, **others):
+            control.should_epoch_stop = state.global_step == 1
+
+    args = make_args(tmp_path, max_steps=3)
+    with tqasync.sync.open() as tq:
+        tq.declare("train", tasks=["fit"])
+        put_documents(tq)
+        with pytest.raises(ConfigError, match="ended the epoch within a step"):
+            make_trainer(make_stream(tq, args), args, callbacks=[Stop]).train()
+        after = make_trainer(make_stream(tq, args), args)
+        after.train()
+    assert documents(after) == list(range(16, 64))
 
 
 def test_a_stream_resumes_with_the_queues_checkpoint_and_is_refused_if_its_rows_are_gone(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from tqasync import ConfigError, Shard, StreamingDataLoader, StreamingDataset
@@ -102,6 +103,11 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             if checkpoint and not args.ignore_data_skip:
                 _resume(micro_batches, Path(checkpoint))
                 self.accelerator.wait_for_everyone()
+                if has_length(micro_batches):
+                    values = partial(
+                        _with_epochs_left, self.set_initial_training_values, Path(checkpoint)
+                    )
+                    stack.enter_context(_replaced(self, "set_initial_training_values", values))
             stack.enter_context(_replaced(self, "_micro_batches", micro_batches))
             # Trainer would skip batches that the state has already passed over.
             stack.enter_context(_replaced(args, "ignore_data_skip", True))
@@ -171,6 +177,11 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
     def _take_step(self, epoch_iterator: Iterator[MicroBatch]) -> list[MicroBatch]:
         """Take a step's micro-batches, which acks the step before it. At the end there are none."""
         micro_batches, step = self.get_train_dataloader(), []
+        if not micro_batches.has_epochs and self._state_before_untrained_step():
+            raise ConfigError(
+                f"a callback has ended the epoch within a step of {self.train_dataset!r}, whose "
+                "other rows would be acked untrained: set should_epoch_stop in on_step_end"
+            )
         state = micro_batches.state_dict()
         for batch in epoch_iterator:
             step.append(batch)
@@ -295,6 +306,25 @@ def _resume(micro_batches: MicroBatches, checkpoint: Path) -> None:
             f"{error}. For a Trainer, batch_size is per_device_train_batch_size x "
             "gradient_accumulation_steps, and ignore_data_skip=True loads no state"
         ) from None
+
+
+def _with_epochs_left(
+    initial_values: Callable[..., Any],
+    checkpoint: Path,
+    args: TrainingArguments,
+    micro_batches: MicroBatches,
+    *others: Any,
+) -> tuple[Any, ...]:
+    """Call `set_initial_training_values`, and have Trainer run the epochs that the shard has left.
+
+    Trainer finds the epoch of a resume from `global_step`. The shard is in another one if an
+    earlier resume had `ignore_data_skip`, or a callback has ended an epoch early.
+    """
+    epochs, steps_in_epoch, *values = initial_values(args, micro_batches, *others)
+    global_step = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME).global_step
+    state = micro_batches.state_dict()
+    epoch = state["epoch"] + state["step"] // steps_in_epoch
+    return epochs + global_step // steps_in_epoch - epoch, steps_in_epoch, *values
 
 
 def _without_labels(batch: MicroBatch) -> dict[str, Any]:

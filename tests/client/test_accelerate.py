@@ -111,6 +111,18 @@ def test_skipping_is_refused_where_the_stream_has_moved_on_by_itself(dataset, lo
     assert [batch.item() for batch in resumed(rows)] == [1, 2, 3]
 
 
+def test_skipping_fewer_batches_than_have_passed_is_allowed_with_a_warning(
+    dataset, loaders, caplog
+):
+    loaders.PartialState(cpu=True)
+    rows = dataset(Rank(0, 1))
+    with StreamingDataLoader(rows) as loader:
+        assert len(list(islice(loader, 2))) == 2
+    skipping = loaders.skip_first_batches(DataLoader(Adapter(rows)), 1)
+    assert [batch.item() for batch in skipping] == [3]
+    assert "continues at step 2 by itself" in caplog.text
+
+
 def test_a_loader_is_refused_as_the_dataset_of_a_torch_loader(dataset):
     with pytest.raises(ConfigError, match="is no dataset for a torch DataLoader"):
         list(DataLoader(StreamingDataLoader(dataset(None)), sampler=[0]))

@@ -58,19 +58,28 @@ def check_callers(dataset: object, rank: Rank | None) -> None:
             )
 
 
-def is_skipping() -> bool:
-    """Whether the caller is a loader that discards its first batches, to resume by counting."""
-    return _MODULE in sys.modules and any(
-        getattr(caller, "skip_batches", 0) for caller in _accelerate_callers()
-    )
+def batches_to_skip() -> int:
+    """How many first batches the caller discards, if it is a loader that resumes by counting."""
+    callers = _accelerate_callers() if _MODULE in sys.modules else ()
+    return max((getattr(caller, "skip_batches", 0) for caller in callers), default=0)
 
 
-def skipped_twice(dataset: object, step: int) -> ConfigError:
-    """The error for an iteration that starts after the batches that Accelerate means to skip."""
-    return ConfigError(
-        f"Accelerate would resume by skipping batches of {dataset!r}, which already continues at "
-        f"step {step}, and so discard rows that were never trained on. {_WAY_OUT}"
-    )
+def check_skipping(dataset: object, batches: int, step: int) -> None:
+    """Raise if Accelerate would skip again what an iteration that starts at `step` has passed.
+
+    Fewer batches than steps may be skipped on purpose, as after a loss spike. That gets a warning.
+    """
+    if 0 < step <= batches:
+        raise ConfigError(
+            f"Accelerate would resume by skipping batches of {dataset!r}, which already continues "
+            f"at step {step}, and so discard rows that were never trained on. {_WAY_OUT}"
+        )
+    if step:
+        logger.warning(
+            "%r continues at step %d by itself, and Accelerate then discards new rows, with "
+            "skip_batches=%d: if that is meant as a resume, leave out skip_first_batches",
+            *(dataset, step, batches),
+        )
 
 
 def _has_transformers_collator(loader: Any) -> bool:

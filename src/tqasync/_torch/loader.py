@@ -371,8 +371,8 @@ class _LoaderIterator:
         if is_first := not self.has_started:
             accelerate.check_callers(self._dataset, self._dataset._options.rank)
             self.has_started = True
-            if accelerate.is_skipping():
-                return self._first_to_skip()
+            if skipped := accelerate.batches_to_skip():
+                return self._first_to_skip(skipped)
         if not self._finalizer.alive:
             if self.reopen:
                 self._successor = self.reopen()
@@ -392,12 +392,14 @@ class _LoaderIterator:
                 self._own_workers.close()
             raise
 
-    def _first_to_skip(self) -> tuple[Any, BatchMeta]:
+    def _first_to_skip(self, skipped: int) -> tuple[Any, BatchMeta]:
         """The first batch, for a caller that takes it for its epoch's first."""
         batch, meta = self.__next__()
-        if meta.step:
+        try:
+            accelerate.check_skipping(self._dataset, skipped, meta.step or 0)
+        except ConfigError:
             self.close()
-            raise accelerate.skipped_twice(self._dataset, meta.step)
+            raise
         return batch, meta
 
     def close(self) -> None:

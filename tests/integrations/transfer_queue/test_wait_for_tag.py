@@ -5,6 +5,8 @@ import asyncio
 import pytest
 import torch
 
+import tqasync
+
 ENDED = ["finished", "failure"]
 
 
@@ -46,6 +48,15 @@ def test_waits_go_on_after_a_checkpoint_is_loaded(layer, tmp_path):
         assert layer.get_client().wait_for_tag("p", "status", ENDED)
         layer.load_checkpoint(tmp_path / "saved")
         assert not has_news(layer)
+
+
+def test_a_wait_that_could_never_end_says_that_the_partition_is_sealed(layer):
+    layer.kv_put("a", "p", tag={"status": "finished"})
+    assert has_news(layer)
+    with tqasync.sync.connect(layer.get_client()._conn.store.queue.address) as tq:
+        tq.seal("p")
+    with pytest.raises(RuntimeError, match="partition 'p' is sealed"):
+        layer.get_client().wait_for_tag("p", "status", ENDED)
 
 
 @pytest.mark.parametrize("values", ["finished", [1]])

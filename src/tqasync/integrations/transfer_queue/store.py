@@ -107,6 +107,10 @@ class Store:
                 await anext(stream)
         except (tqasync.Timeout, tqasync.NotFound):
             return False
+        except StopAsyncIteration:
+            raise tqasync.Sealed(
+                f"partition {partition!r} is sealed, and no row is left whose {tag!r} could change"
+            ) from None
         return True
 
     async def put(self, write: Write) -> tqasync.BatchMeta:

@@ -258,6 +258,15 @@ def test_a_queue_and_a_meta_have_exactly_these_members():
     }
 
 
+def test_a_dataset_and_a_shard_have_exactly_these_members():
+    of_dataset = {"arguments", "set_epoch"}
+    assert public(tqasync.StreamingDataset) == of_dataset
+    assert public(tqasync.Shard) == of_dataset | {
+        *("in_source_order", "state_dict", "load_state_dict"),
+        *("iter_batches", "iter_torch_batches", "iter_rows"),
+    }
+
+
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures_are_pinned(name):
     parameters = inspect.signature(attrgetter(name)(tqasync)).parameters.values()

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 from uuid import uuid4
 
@@ -24,11 +25,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def frozen_imports():
-    """Later collections need not scan what a module's tests have imported or cached."""
+def settled_memory():
+    """Later collections need not scan what a module's tests have kept, nor forks map the rest."""
     yield
     gc.collect()
     gc.freeze()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(ctypes.c_size_t(0))
 
 
 @pytest.fixture(autouse=True)

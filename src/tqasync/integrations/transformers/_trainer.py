@@ -292,7 +292,7 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
 def _resume(micro_batches: MicroBatches, checkpoint: Path) -> None:
     """Load the dataset's state from a checkpoint."""
     try:
-        state = json.loads((checkpoint / _STATE_FILE).read_text())
+        state = json.loads((checkpoint / _STATE_FILE).read_bytes())
     except (FileNotFoundError, ValueError) as error:
         raise ConfigError(
             f"{checkpoint} does not tell which rows were trained on, so it is incomplete or not "

@@ -27,6 +27,7 @@ from tests.chaos.jobs.common import Context
 from tests.chaos.traps import Traps
 
 _PR_SET_PDEATHSIG = 1
+_SYS_PIDFD_OPEN = 434  # on every architecture
 
 
 @dataclass(eq=False)
@@ -88,9 +89,9 @@ class Supervisor:
         self.set_trap(child, trap)
         if (pid := os.fork()) == 0:
             self._run_child(child, serial)
+        ended = _open_pidfd(pid)
         child.pid = pid
         self.processes.append(psutil.Process(pid))
-        ended = os.pidfd_open(pid)
         self._loop.add_reader(ended, self._reap, child, ended)
 
     def set_trap(self, child, trap):
@@ -200,6 +201,13 @@ class Supervisor:
             if child.who == who and worker.ppid() == child.pid:
                 child.workers.append(worker)
                 self.processes.append(worker)
+
+
+def _open_pidfd(pid):
+    """`os.pidfd_open`, which conda-forge's Python lacks."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), f"cannot watch process {pid}")
+    return descriptor
 
 
 def _signal_safely(process, number):

@@ -82,8 +82,10 @@ def run_ray_cluster(
 
     Its last node has `gpus` logical GPUs. Ray needs no real ones for that.
     """
-    # Ray's sockets lie in this folder, and pytest's own would make their paths too long.
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+    # Ray's sockets lie in this folder, and pytest's or nox's would make their paths too long.
+    with tempfile.TemporaryDirectory(
+        prefix="ray", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
         # The original has a package `tests` too, so the root goes first.
         paths = [str(ROOT), transfer_queue and str(transfer_queue), os.environ.get("PYTHONPATH")]
         settings = offline_environment(Path(folder)) | {

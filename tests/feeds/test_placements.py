@@ -1,6 +1,7 @@
 """One suite for the three placements of workers."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import threading
@@ -128,6 +129,22 @@ async def test_leaving_early_leaves_nothing_running(tq, placement, left_running)
         await drain(read(tq))
     await tq.delete("p")
     assert (await tq.status()).bytes == 0
+
+
+async def test_leaving_while_a_finished_feed_stops_its_worker_waits_for_that(tq, monkeypatch):
+    closing = multiprocessing.get_context("fork").Event()
+
+    def hang(worker):
+        closing.set()
+        signal.pause()
+
+    monkeypatch.setattr("tqasync._feeds.worker.WorkerMain.aclose", hang)
+    async with tq.feed("p", numbers(1), transform=pieces.with_pid, workers=Processes(1)):
+        (pid,) = await drain(read(tq, fields=["pid"]), "pid")
+        await asyncio.to_thread(closing.wait)
+        async with tq.feed("other", numbers(1)) as other:  # the first now hears that it has ended
+            await other.wait()
+    assert not psutil.pid_exists(pid)
 
 
 async def test_a_killed_worker_is_replaced_and_its_work_redone(tq, apart, tmp_path, caplog):

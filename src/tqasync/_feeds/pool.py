@@ -275,6 +275,7 @@ class WorkerPool:
         self._client = client
         self._user_loop = user_loop
         self._tasks = TaskSet()
+        self._closing: asyncio.Task[None] | None = None
         self._deaths = 0
         self._compared: wire.Recipe | None = None  # of a loaded state
         source = resolved.source if isinstance(resolved.source, IndexedSource) else None
@@ -360,9 +361,14 @@ class WorkerPool:
 
     @property
     def is_closed(self) -> bool:
-        return not self._entries
+        return self._closing is not None and self._closing.done()
 
     async def aclose(self) -> None:
+        """Stop the workers. That goes on if this call is cancelled, and a later call awaits it."""
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
         await self._tasks.cancel()
         entries, self._entries = self._entries, []
         await asyncio.gather(*[entry.worker.aclose() for entry in entries if entry.worker])

@@ -7,6 +7,7 @@ import signal
 import socket
 import tempfile
 import threading
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -118,6 +119,13 @@ def test_every_kind_of_tensor_arrives_as_the_transform_made_it(tq):
         assert torch.equal(got.to_dense(), made.to_dense()), name
     batch["dense"][0, 1] = -1
     assert batch["transposed"][1, 0] == batch["column"][0] == -1
+
+
+@pytest.mark.filterwarnings("ignore:.*invariant checks:UserWarning")
+def test_a_sparse_tensor_from_a_worker_is_freed(tq):
+    batches = loader(tq, lambda batch: batch["x"].to_sparse(), workers=1)
+    first, *_ = [weakref.ref(batch) for batch, _ in batches]
+    assert first() is None
 
 
 def test_a_row_of_a_large_table_arrives_without_the_table(tq):

@@ -6,6 +6,7 @@ Large arrays, images and bytes are attachments, which encoding does not copy.
 """
 
 import ctypes
+import io
 import logging
 import pickle
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ from tqasync._codec.attachments import (
 from tqasync._codec.images import ImageParts, has_other_frames, image_of, is_image, parts_of
 from tqasync._codec.nesting import TOO_DEEP, Ancestors, NestingError, descend
 from tqasync._codec.tensors import ARRAYS, Array, bytes_of, flat_tensor, name_of, torch_dtype
+from tqasync._codec.torch_private import TensorUnpickler
 from tqasync.errors import ConfigError, DataLost, Error, SchemaError
 
 logger = logging.getLogger("tqasync.codec.objects")
@@ -200,7 +202,7 @@ class _Unpacker:
         if not self._allow_pickle:
             raise ConfigError("holds pickled values: pass `allow_pickle=True` to read them")
         try:
-            return pickle.loads(data)
+            return TensorUnpickler(io.BytesIO(data)).load()
         except Exception as error:  # most likely this process lacks a class, and nothing is lost
             raise ConfigError(f"holds a value that cannot be unpickled here: {error!r}") from error
 

@@ -1,5 +1,6 @@
 """Every use of torch's private names. Check these first when a new release of torch breaks us."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -76,6 +77,24 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         case torch.sparse_csc | torch.sparse_bsc:
             return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return [tensor.values() if tensor.is_nested else tensor]
+
+
+class TensorUnpickler(pickle.Unpickler):
+    """Unpickles sparse tensors so that they can be freed.
+
+    Torch puts each in a global list, which only `torch.load` empties.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _rebuild_sparse if found is torch._utils._rebuild_sparse_tensor else found
+
+
+def _rebuild_sparse(*arguments: Any) -> Any:
+    tensor = torch._utils._rebuild_sparse_tensor(*arguments)  # type: ignore[no-untyped-call]
+    listed = torch._utils._sparse_tensors_to_validate
+    listed[:] = [other for other in listed if other is not tensor]
+    return tensor
 
 
 def select_gpu(device: torch.device) -> None:

@@ -23,7 +23,7 @@ import torch
 
 from tqasync._async.tasks import TaskSet, shielded
 from tqasync._async.threads import GRACE
-from tqasync._codec.torch_private import select_gpu
+from tqasync._codec.torch_private import TensorUnpickler, select_gpu
 from tqasync._feeds.worker import (
     Job,
     RestartNeeded,
@@ -276,7 +276,7 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
         frame = await reader.readexactly(size)
     except (asyncio.IncompleteReadError, OSError):
         return None
-    return pickle.loads(frame)
+    return TensorUnpickler(io.BytesIO(frame)).load()
 
 
 def _main(sock: socket.socket, config: WorkerConfig, needs_gpu: bool) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from tqasync._client.fetch.buffers import BufferPool
 from tqasync._codec.images import image_of, is_image, parts_of
+from tqasync._codec.torch_private import TensorUnpickler
 
 _LENGTH_BYTES = 8
 _MAX_BUFFERS = 1024  # that one system call takes
@@ -57,7 +58,7 @@ class _Pickler(pickle.Pickler):
         return _tensor_at, (len(self.tensors) - 1,)
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(TensorUnpickler):
     def __init__(self, data: bytes, tensors: list[torch.Tensor]) -> None:
         super().__init__(io.BytesIO(data))
         self._tensors = tensors

@@ -457,13 +457,14 @@ def test_what_is_no_dataset_to_train_or_evaluate_on_is_refused(tmp_path):
             make_trainer(stream, args, eval_dataset=stream)
 
 
-def test_grouping_by_length_is_refused(tmp_path):
+@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
+def test_sampling_by_length_is_refused(tmp_path, strategy):
     args = make_args(tmp_path)
     if hasattr(args, "train_sampling_strategy"):
-        args.train_sampling_strategy = "group_by_length"
-    else:
-        args.group_by_length = True
-    with pytest.raises(ConfigError, match="`group_by_length` would have no effect"):
+        args.train_sampling_strategy = strategy
+    else:  # Transformers 4 has only this one
+        args.group_by_length, strategy = True, "group_by_length"
+    with pytest.raises(ConfigError, match=f"`{strategy}` would have no effect"):
         train_on_shard(args)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import fsspec
 
-from tqasync._async.tasks import for_each
+from tqasync._async.tasks import TaskSet, for_each, ignore_outcome
 from tqasync.backends._common.blob_storage import PartStorage, RangeRequest, blobs_among
 from tqasync.backends._common.redacted_url import RedactedUrl
 from tqasync.backends._common.retry_policy import RetryPolicy, library_options
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 _SLOWEST_REMOVALS_PER_SECOND = 100
 _LISTING_SECONDS = 120
+_LAST_UPLOADS_SECONDS = 5
 
 
 class RemoteFolder(Protocol):
@@ -62,6 +63,7 @@ class ObjectStorage(PartStorage):
         self._folder = folder
         self._retry = RetryPolicy(site, folder.diagnose)
         self._semaphore = asyncio.Semaphore(folder.concurrency)
+        self._uploads = TaskSet()
         self._wrote_marker = False
         self._last_outage: Disconnected | None = None
 
@@ -91,7 +93,11 @@ class ObjectStorage(PartStorage):
     async def _write_parts(self, parts: Mapping[str, Sequence[memoryview]]) -> None:
         async def write(name: str) -> None:
             attempt = partial(self._folder.write, name, parts[name])
-            await self._request(attempt, sum(map(len, parts[name])) / _SLOWEST_BYTES_PER_SECOND)
+            extra = sum(map(len, parts[name])) / _SLOWEST_BYTES_PER_SECOND
+            # The store may complete a request that is cut off, at a time that nobody would know.
+            upload = self._uploads.start(self._request(attempt, extra))
+            upload.add_done_callback(ignore_outcome)
+            await asyncio.shield(upload)
 
         await for_each(parts, write, limit=self._folder.concurrency)
 
@@ -116,12 +122,21 @@ class ObjectStorage(PartStorage):
         wrote_marker, self._wrote_marker = self._wrote_marker, False
         emptied = False
         try:
+            await self._finish_uploads()
             with suppress(Error):
                 if wrote_marker and not await self.list():
                     await self._request(partial(self._folder.remove, [MARKER]))
                     emptied = True
         finally:
             await self._folder.aclose(remove=emptied)
+
+    async def _finish_uploads(self) -> None:
+        """Wait briefly for the parts of cancelled puts, so that none lands after the closing."""
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._uploads.drain(), _LAST_UPLOADS_SECONDS)
+        finally:
+            await self._uploads.cancel()
 
     async def _request(self, attempt: Callable[[], Awaitable[T]], extra: float = 0.0) -> T:
         """Run `attempt` under the concurrency limit and the retry policy."""

@@ -35,7 +35,7 @@ class Bulk:
 
     def measure(self, pair: Pair, runs: int) -> Iterator[float]:
         for seed in range(runs):
-            with pair.partition(f"bulk-{seed}", self._fields("ragged")) as partition:
+            with pair.partition(f"bulk-{seed}", self.fields("ragged")) as partition:
                 put_seconds, sent = pair.producer.call(self.put, partition, seed)
                 read_seconds, received = pair.consumer.call(self._read, partition)
             verify(sent, received)
@@ -44,18 +44,18 @@ class Bulk:
     async def put(self, side: Side, partition: str, seed: int) -> tuple[float, list[int]]:
         rng = np.random.default_rng(seed)
         rows = TensorDict(
-            {field: _dense(rng) for field in self._fields("dense")}
-            | {field: _ragged(rng) for field in self._fields("ragged")}
-            | {field: _text(rng) for field in self._fields("text")},
+            {field: _dense(rng) for field in self.fields("dense")}
+            | {field: _ragged(rng) for field in self.fields("ragged")}
+            | {field: _text(rng) for field in self.fields("text")},
             batch_size=[ROWS],
         )
-        sent = with_text(digests(rows, self._fields("dense", "ragged")), rows, self._fields("text"))
+        sent = with_text(digests(rows, self.fields("dense", "ragged")), rows, self.fields("text"))
         started = perf_counter()
         await side.client.put(partition, rows)
         return perf_counter() - started, sent
 
     async def _read(self, side: Side, partition: str) -> tuple[float, list[int]]:
-        tensors, text = self._fields("dense", "ragged"), self._fields("text")
+        tensors, text = self.fields("dense", "ragged"), self.fields("text")
         started = perf_counter()
         async with side.client.read(partition, tensors + text, ROWS) as batches:
             batch = await anext(batches)
@@ -64,7 +64,7 @@ class Bulk:
         # Strings are already decoded, and hashing them takes a copy that no consumer would make.
         return seconds, with_text(received, batch, text)
 
-    def _fields(self, *kinds: str) -> list[str]:
+    def fields(self, *kinds: str) -> list[str]:
         counts = {"dense": self.dense, "ragged": self.ragged, "text": self.text}
         return [f"{kind}_{index}" for kind in kinds for index in range(counts[kind])]
 

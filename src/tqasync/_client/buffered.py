@@ -243,10 +243,9 @@ class Writer:
         is_due_to_yield = time.monotonic() > self._next_yield
         needs_thread = bool(streams)  # to wait for a GPU, or for a large copy
         if not (self._waiting or is_due_to_yield or buffer.is_full or needs_thread):
-            try:
-                return self._add(buffer, self._copy(request, INLINE_COPY_BYTES))
-            except TooLarge:
-                needs_thread = True
+            if put := self._copy_within(request, INLINE_COPY_BYTES):
+                return self._add(buffer, put)
+            needs_thread = True
         self._waiting += 1
         try:
             async with self._turn:

@@ -403,7 +403,7 @@ class TaskScheduler:
     def _end_streams(self) -> bool:
         """End the streams that no row can still reach."""
         task = self.task
-        if not (self.idle and self.is_at_end):
+        if not self.is_at_end:
             return False
         if self.membership.undo_held():  # their ranks may never come
             return True

@@ -145,8 +145,7 @@ class WriteHandler:
             self._feeds.check_fields(partition, batch_id, header.fields)
         needed, group = header, None
         if header.grouping is not None:
-            if type(header.grouping) is not int:
-                self._schedulers.prompts.check_put(partition, header)
+            self._schedulers.prompts.check_put(partition, header)
             _check_groups(partition, header, ids)
             if isinstance(header.grouping, int):
                 group = partition.groups.running[header.grouping]

@@ -14,6 +14,8 @@ from tests.backends.mounted import MountedFileSystem, open_mounted
 from tests.servers.process import free_ports
 from tqasync import ConfigError, DataLost, Disconnected, Full, Unauthorized
 from tqasync.backends.fsspec import open_fsspec
+from tqasync.backends.fsspec._folder import MARKER
+from tqasync.backends.fsspec._objects import ObjectStorage, ThreadedFolder
 from tqasync.testing import Backend, Sites
 from tqasync.testing._storage import MIB, fetch, holds, noise, put
 
@@ -192,6 +194,65 @@ async def test_a_short_outage_is_retried(tmp_path, monkeypatch):
         monkeypatch.setattr(MountedFileSystem, "pipe_file", flaky)
         assert await holds(sites.owner, await put(sites.owner, b"x"), b"x")
     assert next(outages, None) is None
+
+
+class HeldUploads:
+    """Holds each upload to `mounted://` until it is released. Two may be under way at once."""
+
+    def __init__(self, monkeypatch, refused=None):
+        self.begun, self.landed = [], []
+        self.two_have_begun, self.released = asyncio.Event(), asyncio.Event()
+        start, write = ThreadedFolder.__init__, ThreadedFolder.write
+
+        def start_with_two(folder, *arguments):
+            start(folder, *arguments)
+            folder.concurrency = 2
+
+        async def held_write(folder, name, views):
+            if name == MARKER:
+                await write(folder, name, views)
+                return
+            self.begun.append(name)
+            if len(self.begun) == 2:
+                self.two_have_begun.set()
+            if len(self.begun) == refused:
+                raise OSError(errno.ENOSPC, "no space")
+            await self.released.wait()
+            await write(folder, name, views)
+            self.landed.append(name)
+
+        monkeypatch.setattr(ThreadedFolder, "__init__", start_with_two)
+        monkeypatch.setattr(ThreadedFolder, "write", held_write)
+        monkeypatch.setattr(ObjectStorage, "part_size", 1)
+
+
+async def test_cancelled_puts_finish_the_uploads_under_way_and_begin_no_other(
+    tmp_path, monkeypatch
+):
+    uploads = HeldUploads(monkeypatch)
+    async with Sites(Backend(open_mounted, f"mounted://{tmp_path}")) as sites:
+        storage = await sites.open("writer")
+        puts = [asyncio.create_task(put(storage, b"four")) for _ in range(3)]
+        await uploads.two_have_begun.wait()
+        for task in puts:
+            task.cancel()
+        await asyncio.wait(puts)
+        uploads.released.set()
+        await storage.aclose()
+        assert len(uploads.begun) == len(uploads.landed) == 2
+
+
+async def test_a_refused_put_deletes_its_parts_once_none_is_under_way(tmp_path, monkeypatch):
+    uploads = HeldUploads(monkeypatch, refused=2)
+    async with Sites(Backend(open_mounted, f"mounted://{tmp_path}")) as sites:
+        refused = asyncio.create_task(put(sites.owner, b"four"))
+        await uploads.two_have_begun.wait()
+        await anyio.wait_all_tasks_blocked()
+        uploads.released.set()
+        with pytest.raises(Full):
+            await refused
+        assert len(uploads.landed) == 1
+        assert await sites.owner.list() == []
 
 
 async def test_secrets_that_a_file_system_repeats_are_masked(tmp_path, monkeypatch):

@@ -91,15 +91,36 @@ class ObjectStorage(PartStorage):
         await for_each(self._plan(reads), read, limit=self._folder.concurrency)
 
     async def _write_parts(self, parts: Mapping[str, Sequence[memoryview]]) -> None:
-        async def write(name: str) -> None:
-            attempt = partial(self._folder.write, name, parts[name])
-            extra = sum(map(len, parts[name])) / _SLOWEST_BYTES_PER_SECOND
-            # The store may complete a request that is cut off, at a time that nobody would know.
-            upload = self._uploads.start(self._request(attempt, extra))
-            upload.add_done_callback(ignore_outcome)
-            await asyncio.shield(upload)
+        """Upload the parts. After an error or a cancellation, only the attempts under way go on.
 
-        await for_each(parts, write, limit=self._folder.concurrency)
+        The store may complete a request that is cut off, at a time that nobody would know.
+        """
+        uploads: list[asyncio.Task[None]] = []
+        is_abandoned = False
+
+        async def attempt(name: str) -> None:
+            if not is_abandoned:
+                await self._folder.write(name, parts[name])
+
+        async def write(name: str) -> None:
+            nonlocal is_abandoned
+            extra = sum(map(len, parts[name])) / _SLOWEST_BYTES_PER_SECOND
+            upload = self._uploads.start(self._request(partial(attempt, name), extra))
+            upload.add_done_callback(ignore_outcome)
+            uploads.append(upload)
+            try:
+                await asyncio.shield(upload)
+            except BaseException:
+                is_abandoned = True
+                raise
+
+        try:
+            await for_each(parts, write, limit=self._folder.concurrency)
+        except Disconnected:
+            raise
+        except Error:
+            await asyncio.wait(uploads)  # the blob is deleted next, and no part may land after that
+            raise
 
     async def _remove_parts(self, parts: Sequence[str]) -> None:
         step = self._folder.removal_batch

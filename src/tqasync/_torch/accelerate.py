@@ -8,6 +8,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from tqasync.errors import ConfigError
@@ -16,6 +17,7 @@ from tqasync.rank import Rank
 logger = logging.getLogger("tqasync.client.reading.consumer")
 
 _MODULE = "accelerate.data_loader"
+_TRAINER_MODULE = "transformers.trainer"
 _WAY_OUT = (
     "Give it to tqasync.integrations.transformers.StreamingTrainer in place of Trainer. In a loop "
     "of your own, iterate a tqasync.StreamingDataLoader with no torch DataLoader around it"
@@ -67,9 +69,10 @@ def batches_to_skip() -> int:
 def check_skipping(dataset: object, batches: int, step: int) -> None:
     """Raise if Accelerate would skip again what an iteration that starts at `step` has passed.
 
-    Fewer batches than steps may be skipped on purpose, as after a loss spike. That gets a warning.
+    Trainer skips only to resume. A user's own loop may skip fewer batches than steps on purpose, as
+    after a loss spike, and that gets a warning.
     """
-    if 0 < step <= batches:
+    if step and (step <= batches or any(_frames_in(_TRAINER_MODULE))):
         raise ConfigError(
             f"Accelerate would resume by skipping batches of {dataset!r}, which already continues "
             f"at step {step}, and so discard rows that were never trained on. {_WAY_OUT}"
@@ -91,7 +94,12 @@ def _has_transformers_collator(loader: Any) -> bool:
 
 def _accelerate_callers() -> Iterator[Any]:
     """The `self` of each call on the stack that is in Accelerate's module of loaders."""
+    return (frame.f_locals.get("self") for frame in _frames_in(_MODULE))
+
+
+def _frames_in(module: str) -> Iterator[FrameType]:
+    """The calls on the stack that are in a module."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == _MODULE:
-            yield frame.f_locals.get("self")
+        if frame.f_globals.get("__name__") == module:
+            yield frame

@@ -141,7 +141,7 @@ async def test_leaving_while_a_finished_feed_stops_its_worker_waits_for_that(tq,
     monkeypatch.setattr("tqasync._feeds.worker.WorkerMain.aclose", hang)
     async with tq.feed("p", numbers(1), transform=pieces.with_pid, workers=Processes(1)):
         (pid,) = await drain(read(tq, fields=["pid"]), "pid")
-        await asyncio.to_thread(closing.wait)
+        assert await asyncio.to_thread(closing.wait, 60)
         async with tq.feed("other", numbers(1)) as other:  # the first now hears that it has ended
             await other.wait()
     assert not psutil.pid_exists(pid)

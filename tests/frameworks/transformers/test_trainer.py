@@ -160,17 +160,54 @@ def test_a_resume_after_one_with_ignore_data_skip_runs_to_the_schedules_end(unbr
     first = train_on_shard(args, checkpoint(unbroken, 3))
     resumed = train_on_shard(make_args(tmp_path / "again"), checkpoint(first, 9))
     assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in range(9, 16)}
+    assert resumed.state.num_train_epochs == 2
+    assert documents(train_on_shard(make_args(tmp_path / "again"), True)) == []
 
 
-def test_a_resume_after_epochs_that_a_callback_ended_runs_no_further_epoch(tmp_path):
+def test_a_checkpoint_that_was_cut_short_before_the_trainers_own_state_is_refused(
+    unbroken, tmp_path
+):
+    copy = shutil.copytree(checkpoint(unbroken, 10), tmp_path / "checkpoint-10")
+    (copy / "trainer_state.json").unlink()
+    with pytest.raises(ConfigError, match=r"incomplete.*trainer_state\.json"):
+        train_on_shard(make_args(tmp_path), copy)
+
+
+@pytest.mark.parametrize("options", [{}, UNCOUNTED], ids=["length", "no length"])
+@pytest.mark.parametrize(("strategy", "step"), [("steps", 3), ("steps", 4), ("epoch", 3)])
+def test_a_resume_keeps_to_the_epochs_that_a_callback_ended(tmp_path, strategy, step, options):
     class ShortEpochs(TrainerCallback):
         def on_step_end(self, args, state, control, **others):
             control.should_epoch_stop = state.global_step % 3 == 0
 
-    args = make_args(tmp_path, save_steps=4)
-    first = train_on_shard(args, callbacks=[ShortEpochs()])
-    resumed = train_on_shard(args, checkpoint(first, 4), callbacks=[ShortEpochs()])
-    assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in (4, 5)}
+    limit = {"max_steps": 6} if options else {}
+    args = make_args(tmp_path, save_strategy=strategy, save_steps=step, **limit)
+    keywords = {"options": options, "callbacks": [ShortEpochs()]}
+    first = train_on_shard(args, **keywords)
+    resumed = train_on_shard(args, checkpoint(first, step), **keywords)
+    assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in range(step, 6)}
+
+
+def test_a_resume_goes_on_within_the_epoch_in_which_a_callback_stopped_the_run(unbroken, tmp_path):
+    class TimeLimit(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            if state.global_step == 3:
+                control.should_save = control.should_epoch_stop = True
+                control.should_training_stop = True
+
+    first = train_on_shard(make_args(tmp_path), callbacks=[TimeLimit()])
+    resumed = train_on_shard(make_args(tmp_path), checkpoint(first, 3))
+    assert documents(first) + documents(resumed) == documents(unbroken)
+
+
+@pytest.mark.parametrize("options", [{}, UNCOUNTED], ids=["length", "no length"])
+@pytest.mark.parametrize("ignore_data_skip", [False, True])
+def test_a_resume_of_a_finished_run_takes_no_step(tmp_path, options, ignore_data_skip):
+    first = train_on_shard(make_args(tmp_path, max_steps=3), options=options)
+    args = make_args(tmp_path, max_steps=3, ignore_data_skip=ignore_data_skip)
+    resumed = train_on_shard(args, True, options=options)
+    assert (resumed.state.global_step, documents(resumed)) == (3, [])
+    assert resumed.state.num_train_epochs == first.state.num_train_epochs
 
 
 def test_a_resume_with_another_step_size_or_source_is_refused(unbroken, tmp_path):
@@ -457,8 +494,8 @@ def test_what_is_no_dataset_to_train_or_evaluate_on_is_refused(tmp_path):
             make_trainer(stream, args, eval_dataset=stream)
 
 
-@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
-def test_sampling_by_length_is_refused(tmp_path, strategy):
+@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance", "sequential"])
+def test_an_order_that_a_shuffled_shard_would_ignore_is_refused(tmp_path, strategy):
     args = make_args(tmp_path)
     if hasattr(args, "train_sampling_strategy"):
         args.train_sampling_strategy = strategy
@@ -480,6 +517,22 @@ def test_a_plain_trainer_is_refused_a_shard_in_one_process_too(tmp_path, collato
         shard = manager.get_dataset_shard("train", 0)
         with pytest.raises(ConfigError, match=r"collator takes rows.*StreamingTrainer"):
             Trainer(pieces.make_model(), make_args(tmp_path), collator, shard).train()
+
+
+def test_a_plain_trainer_is_refused_a_resume_that_would_skip_new_rows(tmp_path):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for batch, _ in stream:
+                yield {"input_ids": batch["input_ids"][0].tolist()}
+
+    args = make_args(tmp_path, max_steps=2, save_steps=1)
+    with tqasync.sync.open() as tq:
+        put_documents(tq)
+        stream = make_stream(tq, args, batch_size=1, micro_batch_size=1)
+        trainer = Trainer(pieces.make_model(), args, pieces.make_collator(), Rows())
+        trainer.train()
+        with pytest.raises(ConfigError, match="discard rows that were never trained on"):
+            trainer.train(checkpoint(trainer, 1))
 
 
 def test_a_plain_trainer_is_refused_a_loader(tmp_path):

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from tqasync import ConfigError, Rank, StreamingDataset
+from tqasync import ConfigError, Rank, Shard, StreamingDataset
 
 _ACKS = "the trainer acks each step once it has trained on it"
 _MINI_STEPS = "a checkpoint could fall between a step's mini-steps"
@@ -50,6 +50,11 @@ def check_arguments(dataset: StreamingDataset, args: TrainingArguments) -> None:
             "StreamingTrainer's dataset decides the rows' order, so "
             f"`{strategy or 'group_by_length'}` would have no effect: remove it from `args`. To "
             'even out the ranks\' tokens, give the dataset balance="input_ids"'
+        )
+    if strategy == "sequential" and isinstance(dataset, Shard) and not dataset.in_source_order:
+        raise ConfigError(
+            f"{dataset!r} has shuffle=True or ordered=False, so `sequential` would have no effect: "
+            "remove it from `args`, or those from the shard's ExecutionOptions"
         )
     given["micro_batch_size"] = given["micro_batch_size"] or given["batch_size"]
     differences = [

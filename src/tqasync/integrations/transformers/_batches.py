@@ -53,6 +53,11 @@ class MicroBatches:
         if self._epoch is None:
             self._epoch = epoch
 
+    def end_epoch(self) -> dict[str, Any]:
+        """Give up the rest of a shard's epoch, and return the state at the start of the next."""
+        self.loader.set_epoch(self._epoch or 0)
+        return self.loader.state_dict()
+
     def __iter__(self) -> Iterator[MicroBatch]:
         if self.has_epochs:
             return starmap(self._micro_batch, self._next_epoch())

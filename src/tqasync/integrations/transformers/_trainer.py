@@ -1,6 +1,5 @@
 """`StreamingTrainer`, which takes one optimiser step for each step of a shard or a stream."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint, has_length
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 from tqasync import ConfigError, Shard, StreamingDataLoader, StreamingDataset
 from tqasync.integrations.transformers import _sft as sft
 from tqasync.integrations.transformers._arguments import check_arguments
 from tqasync.integrations.transformers._batches import MicroBatch, MicroBatches
+from tqasync.integrations.transformers._resume import Progress, load_state, save_state
 from tqasync.integrations.transformers._rows import Row, read_all_rows
 
 logger = logging.getLogger("tqasync.integrations.transformers")
 
-_STATE_FILE = "tqasync_state.json"
 _NO_LABEL = -100
 
 
@@ -97,17 +95,14 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         if checkpoint is True:
             checkpoint = get_last_checkpoint(args.output_dir)
         micro_batches = self.get_train_dataloader()
-        progress = _Progress(args.ignore_data_skip)
+        progress = Progress(Path(checkpoint) if checkpoint else None, args.ignore_data_skip)
         self._before_step = None
         with micro_batches.loader as loader, ExitStack() as stack:
             if checkpoint and not args.ignore_data_skip:
-                _resume(micro_batches, Path(checkpoint))
+                load_state(micro_batches, Path(checkpoint))
                 self.accelerator.wait_for_everyone()
-                if has_length(micro_batches):
-                    values = partial(
-                        _with_epochs_left, self.set_initial_training_values, Path(checkpoint)
-                    )
-                    stack.enter_context(_replaced(self, "set_initial_training_values", values))
+            initial_values = partial(progress.with_epochs_left, self.set_initial_training_values)
+            stack.enter_context(_replaced(self, "set_initial_training_values", initial_values))
             stack.enter_context(_replaced(self, "_micro_batches", micro_batches))
             # Trainer would skip batches that the state has already passed over.
             stack.enter_context(_replaced(args, "ignore_data_skip", True))
@@ -232,10 +227,17 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
         # Trainer writes its own state last, so no checkpoint that it accepts lacks this one.
         if self._micro_batches is not None and _internal_call and output_dir:
-            state = self._state_before_untrained_step() or self._micro_batches.state_dict()
+            state = self._state_to_resume_from(self._micro_batches)
             if self.args.should_save:
-                Path(output_dir).mkdir(parents=True, exist_ok=True)
-                Path(output_dir, _STATE_FILE).write_text(json.dumps(state))
+                save_state(state, Path(output_dir))
+
+    def _state_to_resume_from(self, micro_batches: MicroBatches) -> dict[str, Any]:
+        """The dataset's state before the step that this run would train on next."""
+        # A callback that stops the training often sets both flags, and means to go on from here.
+        ends_epoch = self.control.should_epoch_stop and not self.control.should_training_stop
+        if ends_epoch and micro_batches.has_epochs:
+            return micro_batches.end_epoch()
+        return self._state_before_untrained_step() or micro_batches.state_dict()
 
     def _state_before_untrained_step(self) -> dict[str, Any] | None:
         """The dataset's state before the latest step, if the optimiser has yet to take it."""
@@ -271,60 +273,6 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             return dataset
         rows = read_all_rows(dataset, args)
         return sft.as_dataset(rows) if self._preparation else rows
-
-
-class _Progress(TrainerCallback):  # type: ignore[misc]
-    """Hides from other callbacks, and from checkpoints, that Trainer was told to skip nothing."""
-
-    def __init__(self, ignore_data_skip: bool) -> None:
-        self._ignore_data_skip = ignore_data_skip
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        args.ignore_data_skip = self._ignore_data_skip
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if has_length(micro_batches := others["train_dataloader"]):
-            state.epoch = state.global_step * args.gradient_accumulation_steps / len(micro_batches)
-        else:
-            state.epoch = state.global_step / state.max_steps
-
-
-def _resume(micro_batches: MicroBatches, checkpoint: Path) -> None:
-    """Load the dataset's state from a checkpoint."""
-    try:
-        state = json.loads((checkpoint / _STATE_FILE).read_bytes())
-    except (FileNotFoundError, ValueError) as error:
-        raise ConfigError(
-            f"{checkpoint} does not tell which rows were trained on, so it is incomplete or not "
-            f"StreamingTrainer's ({_STATE_FILE}: {error}). Resume from another, or set "
-            "ignore_data_skip=True to start the epoch's rows again"
-        ) from None
-    try:
-        micro_batches.load_state_dict(state)
-    except ConfigError as error:
-        raise ConfigError(
-            f"{error}. For a Trainer, batch_size is per_device_train_batch_size x "
-            "gradient_accumulation_steps, and ignore_data_skip=True loads no state"
-        ) from None
-
-
-def _with_epochs_left(
-    initial_values: Callable[..., Any],
-    checkpoint: Path,
-    args: TrainingArguments,
-    micro_batches: MicroBatches,
-    *others: Any,
-) -> tuple[Any, ...]:
-    """Call `set_initial_training_values`, and have Trainer run the epochs that the shard has left.
-
-    Trainer finds the epoch of a resume from `global_step`. The shard is in another one if an
-    earlier resume had `ignore_data_skip`, or a callback has ended an epoch early.
-    """
-    epochs, steps_in_epoch, *values = initial_values(args, micro_batches, *others)
-    global_step = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME).global_step
-    state = micro_batches.state_dict()
-    epoch = state["epoch"] + state["step"] // steps_in_epoch
-    return epochs + global_step // steps_in_epoch - epoch, steps_in_epoch, *values
 
 
 def _without_labels(batch: MicroBatch) -> dict[str, Any]:

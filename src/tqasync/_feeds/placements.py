@@ -150,7 +150,7 @@ class Processes(_OutOfProcess):
         concurrency: How many calls of the transform each makes at once. By default that is one
             for a sync transform, and four for an async one.
         devices: The workers take these in turn: by default the visible GPUs, or else the CPU.
-        buffer_size: How far the feed may be ahead of its consumers, by default 64 MB a worker.
+        buffer_size: How far the feed may be ahead of its consumers, by default 64 MiB a worker.
         start_method: "fork", "spawn" or "forkserver". By default it is Python's, except that a
             worker that needs a GPU is spawned.
     """

@@ -1,6 +1,6 @@
 """Gives the free pages of the C heap back to the system, in a process that only serves.
 
-asyncio reads each message into a new buffer of 256 KB, and then shrinks it. That leaves holes just
+asyncio reads each message into a new buffer of 256 KiB, and then shrinks it. That leaves holes just
 too small for the next read, so glibc's heap keeps growing though its use is level.
 """
 

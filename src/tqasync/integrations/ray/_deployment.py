@@ -92,7 +92,7 @@ def launch(
         name: What `connect` and `address` find the queue by.
         node_resource: Keeps the units to the nodes that have this Ray resource.
         reserve: With memory storage, what the controller itself offers once the units are full. By
-            default 64 MB, or `capacity` if that is less.
+            default 64 MiB, or `capacity` if that is less.
         samplers: As in `tqasync.open`.
         timeout: The most seconds to wait for each actor, or None for no limit.
         **settings: Those of `tqasync.open`. With memory storage, `capacity` is that of each unit.

@@ -126,6 +126,36 @@ def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
     assert losses == 2 * [trainer.evaluate(Dataset.from_list(TEXTS[:11]))["eval_loss"]]
 
 
+def test_an_evaluation_shards_nested_values_reach_the_tokenizer_unchanged(tmp_path):
+    calls = [{"city": "Paris"}, {"a": 1, "b": 2}, {"b": 2.5, "a": 4}, {"a": "A7"}]
+    rows = [{"text": "w1 w2", "call": call} for call in calls]
+    seen = {}
+
+    def note(row):
+        seen[repr(row["call"])] = None
+        return row["text"]
+
+    args = make_args(tmp_path, SFTConfig)
+    with managed({"train": rows[:1], "valid": rows}, shuffle=False) as manager:
+        shard = manager.get_dataset_shard("train", **stream_arguments(args))
+        valid = {"valid": manager.get_dataset_shard("valid", 0)}
+        trainer = make_trainer(shard, args, eval_dataset=valid, formatting_func=note)
+        for given in (None, valid):
+            seen.clear()
+            trainer.evaluate(given)
+            assert list(seen) == list(map(repr, calls))
+        assert len(trainer.get_eval_dataloader("valid").dataset) == 4
+
+
+def test_rows_that_are_left_without_a_label_are_counted(tmp_path, caplog):
+    rows = [{"prompt": "w1 " * (9 if n % 3 else 1), "completion": "w2"} for n in range(15)]
+    args = make_args(tmp_path, SFTConfig, max_length=5)
+    train_on_shard(args, source=rows, options={"shuffle": False})
+    first, last = (each.message for each in caplog.records if each.name.startswith("tqasync"))
+    assert "dropped 1 of this rank's 2 rows" in first
+    assert "dropped 20 of this rank's 30 rows" in last
+
+
 @pytest.mark.parametrize(
     ("arguments", "changes", "message"),
     [

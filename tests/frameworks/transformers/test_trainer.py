@@ -291,7 +291,8 @@ def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
 
 def test_the_documented_change_trains_and_resumes(unbroken, tmp_path):
     for resume in (None, checkpoint(unbroken, 10)):
-        names = {"model": pieces.make_model(), "args": make_args(tmp_path), "checkpoint": resume}
+        args = make_args(tmp_path, seed=0)
+        names = {"model": pieces.make_model(), "args": args, "checkpoint": resume}
         names |= {"collator": pieces.make_collator(), "documents": DOCUMENTS}
         exec(changed_code("Hugging Face Trainer"), names)
         assert_same_weights(names["model"].state_dict(), unbroken.model.state_dict())
@@ -355,6 +356,18 @@ def test_a_stream_that_ends_early_ends_the_training_with_a_checkpoint(tmp_path, 
     assert documents(trainer) == list(range(113))
     assert "has ended after 8 steps" in caplog.text
     assert json.loads((tmp_path / "checkpoint-8" / "tqasync_state.json").read_text())["rows"] == 113
+
+
+def test_the_last_steps_of_a_stream_that_ends_early_can_be_the_best(tmp_path):
+    best = {"eval_strategy": "steps", "eval_steps": 5, "load_best_model_at_end": True}
+    args = make_args(tmp_path, max_steps=10**9, save_total_limit=1, **best)
+    with tqasync.sync.open() as tq:
+        put_documents(tq)
+        tq.seal("train")
+        trainer = make_trainer(make_stream(tq, args), args, eval_dataset=DOCUMENTS)
+        trainer.train()
+    assert [each["step"] for each in trainer.state.log_history if "eval_loss" in each] == [5, 8]
+    assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-8"]
 
 
 @pytest.mark.parametrize(
@@ -503,6 +516,18 @@ def test_an_order_that_a_shuffled_shard_would_ignore_is_refused(tmp_path, strate
         args.group_by_length, strategy = True, "group_by_length"
     with pytest.raises(ConfigError, match=f"`{strategy}` would have no effect"):
         train_on_shard(args)
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        (DOCUMENTS[:9], {"dataloader_drop_last": True}, "fewer rows than one optimiser step"),
+        (pieces.TEXTS, {}, r"takes none of the columns \['text'\]"),
+    ],
+)
+def test_a_shard_with_nothing_to_train_on_is_refused(tmp_path, source, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        train_on_shard(make_args(tmp_path, **changes), source=source)
 
 
 def test_model_parallelism_is_refused(tmp_path, monkeypatch):

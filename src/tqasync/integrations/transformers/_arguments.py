@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from tqasync import ConfigError, Rank, Shard, StreamingDataset
+from tqasync import ConfigError, Rank, Shard, StreamingDataLoader, StreamingDataset
 
 _ACKS = "the trainer acks each step once it has trained on it"
 _MINI_STEPS = "a checkpoint could fall between a step's mini-steps"
@@ -67,3 +67,18 @@ def check_arguments(dataset: StreamingDataset, args: TrainingArguments) -> None:
             f"{dataset!r} does not fit the trainer's arguments. It has {', and '.join(differences)}"
             ": make it with `**stream_arguments(args)`. A shard must be of a dataset that is split"
         )
+
+
+def check_length(dataset: StreamingDataset, args: TrainingArguments) -> None:
+    """Raise if the dataset has no step, or the schedule's steps cannot be told."""
+    try:
+        length = len(StreamingDataLoader(dataset))
+    except TypeError as error:
+        if args.max_steps <= 0:
+            raise ConfigError(f"the schedule needs max_steps in `args`: {error}") from None
+        return
+    if not length:
+        cause = "no rows"
+        if args.dataloader_drop_last:
+            cause = "fewer rows than one optimiser step takes, and dataloader_drop_last drops them"
+        raise ConfigError(f"there is nothing to train on: {dataset!r} has {cause}")

@@ -1,11 +1,14 @@
 """`MicroBatches`: what a `StreamingTrainer` iterates in place of a `DataLoader`."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice, starmap
 from typing import Any
 
 from tqasync import BatchMeta, Shard, StreamingDataLoader
 from tqasync.integrations.transformers._rows import Row, to_rows
+
+logger = logging.getLogger("tqasync.integrations.transformers")
 
 Collate = Callable[[list[Row]], tuple[Mapping[str, Any], int]]
 """Makes a model's inputs of rows, and counts the rows that are in them."""
@@ -32,6 +35,7 @@ class MicroBatches:
         self._epoch: int | None = None
         self._loaded: dict[str, Any] | None = None  # until a batch has been yielded
         self._stream: Iterator[tuple[Any, BatchMeta]] | None = None
+        self.rows = self.dropped_rows = 0  # of this rank, in all epochs
 
     def __len__(self) -> int:
         """The micro-batches of an epoch, with a short last step counted as a whole one."""
@@ -81,4 +85,16 @@ class MicroBatches:
         inputs, count = self._collate(own or rows)
         micro_batch = MicroBatch(inputs)
         micro_batch.rows, micro_batch.last_in_step = count if own else 0, meta.last_in_step
+        earlier = self.dropped_rows
+        self.rows += len(own)
+        self.dropped_rows += len(own) - micro_batch.rows
+        if self.dropped_rows and not earlier:
+            self.warn_of_dropped_rows()
         return micro_batch
+
+    def warn_of_dropped_rows(self) -> None:
+        logger.warning(
+            "SFTTrainer has dropped %d of this rank's %d rows of %r so far, for having no label "
+            "within max_length",
+            *(self.dropped_rows, self.rows, self.loader.dataset),
+        )

@@ -1,6 +1,6 @@
 """Turns batches of columns into the lists of rows that Hugging Face's collators take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ def _values(column: Any) -> list[Any]:
     is_half = column.dtype in (torch.float16, torch.bfloat16)  # a collator would make it float32
     is_plain = column.dim() == 1 or (column.dim() == 2 and not is_half)
     return [row.tolist() if is_plain else row for row in column.unbind()]
+
+
+def check_columns(row: Row, inputs: Collection[str]) -> None:
+    """Raise if `remove_unused_columns` would leave nothing of a row for a model's `inputs`."""
+    if row.keys().isdisjoint(inputs):
+        raise ConfigError(
+            f"the model takes none of the columns {list(row)}, so remove_unused_columns would "
+            "leave empty rows: tokenize them in the dataset's transform, or set it to False and "
+            "do so in `data_collator`"
+        )
 
 
 def read_all_rows(dataset: StreamingDataset, args: TrainingArguments) -> list[Row]:

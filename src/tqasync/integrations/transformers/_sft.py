@@ -19,6 +19,8 @@ _REFUSED = {
     "shuffle_dataset": 'use ExecutionOptions(shuffle=True), or a stream\'s sampler="shuffle"',
 }
 
+_SHARD_SPLIT = "tqasync_shard"  # a name that `map` and `filter` pass on
+
 PADDING_ROW: Row = {"input_ids": [0, 0], "labels": [0, 0]}
 """Fills a micro-batch of which `SFTTrainer` has dropped every row, for having no label."""
 
@@ -47,10 +49,18 @@ def _of_trl(bases: tuple[type, ...]) -> list[type]:
 
 
 def as_dataset(rows: list[Row]) -> Any:
-    """The rows as a Hugging Face dataset, which is all that `SFTTrainer` evaluates on."""
-    from datasets import Dataset
+    """The rows as a Hugging Face dataset, which is all that `SFTTrainer` evaluates on.
 
-    return Dataset.from_list(rows)
+    It is an iterable one, since an Arrow table would give all rows the same nested keys and types.
+    """
+    from datasets import IterableDataset, NamedSplit
+
+    return IterableDataset.from_generator(lambda: map(dict, rows), split=NamedSplit(_SHARD_SPLIT))
+
+
+def as_rows(dataset: Any) -> Any:
+    """A list for what was prepared from `as_dataset`, so that it has a length. Others stay."""
+    return list(dataset) if getattr(dataset, "split", None) == _SHARD_SPLIT else dataset
 
 
 class Preparation:

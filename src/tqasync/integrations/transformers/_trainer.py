@@ -13,10 +13,10 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from tqasync import ConfigError, Shard, StreamingDataLoader, StreamingDataset
 from tqasync.integrations.transformers import _sft as sft
-from tqasync.integrations.transformers._arguments import check_arguments
+from tqasync.integrations.transformers._arguments import check_arguments, check_length
 from tqasync.integrations.transformers._batches import MicroBatch, MicroBatches
 from tqasync.integrations.transformers._resume import Progress, load_state, save_state
-from tqasync.integrations.transformers._rows import Row, read_all_rows
+from tqasync.integrations.transformers._rows import Row, check_columns, read_all_rows
 
 logger = logging.getLogger("tqasync.integrations.transformers")
 
@@ -55,11 +55,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
                 "stream itself"
             )
         check_arguments(train_dataset, args)
-        if args.max_steps <= 0:
-            try:
-                len(StreamingDataLoader(train_dataset))
-            except TypeError as error:
-                raise ConfigError(f"the schedule needs max_steps in `args`: {error}") from None
+        check_length(train_dataset, args)
 
         self._micro_batches: MicroBatches | None = None
         self._before_step: tuple[int, dict[str, Any]] | None = None
@@ -113,6 +109,8 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             stack.callback(self.remove_callback, progress)
 
             output = super().train(resume_from_checkpoint, *others, **keywords)
+            if micro_batches.dropped_rows:
+                micro_batches.warn_of_dropped_rows()
             if self._state_before_untrained_step():
                 loader.close()  # gives the step back, which leaving the block would ack
             return output
@@ -132,6 +130,8 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
 
         def collate(rows: list[Row]) -> tuple[Mapping[str, Any], int]:
             rows = self._preparation(rows) if self._preparation else rows
+            if rows and self.args.remove_unused_columns:
+                check_columns(rows[0], self._signature_columns)
             return collator(rows or [sft.PADDING_ROW]), len(rows)
 
         return MicroBatches(loader, collate)
@@ -189,14 +189,16 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         return step
 
     def _stop_at_end_of_stream(self) -> None:
-        """End the training, and save as Trainer does at `max_steps`."""
-        steps, state = self.state.global_step, self.state
+        """End the training, and evaluate and save as Trainer does at `max_steps`."""
+        steps, state, args = self.state.global_step, self.state, self.args
         logger.warning(
             "%r has ended after %d steps, before the schedule's max_steps=%d",
             *(self.train_dataset, steps, state.max_steps),
         )
         self.control.should_training_stop = True
-        if self.args.save_strategy == "steps" and state.save_steps and steps % state.save_steps:
+        if args.eval_strategy == "steps" and steps % state.eval_steps and steps >= args.eval_delay:
+            self.control.should_evaluate = True
+        if args.save_strategy == "steps" and state.save_steps and steps % state.save_steps:
             self.control.should_save = True
 
     def _is_loss_normalized_by_step(self, num_items: Any) -> bool:
@@ -273,6 +275,10 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             return dataset
         rows = read_all_rows(dataset, args)
         return sft.as_dataset(rows) if self._preparation else rows
+
+    def _get_dataloader(self, dataset: Any, *others: Any, **keywords: Any) -> Any:
+        """As Trainer's, which makes the loaders for `evaluate` and `predict`."""
+        return super()._get_dataloader(sft.as_rows(dataset), *others, **keywords)
 
 
 def _without_labels(batch: MicroBatch) -> dict[str, Any]:

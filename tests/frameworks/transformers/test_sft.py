@@ -126,25 +126,29 @@ def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
     assert losses == 2 * [trainer.evaluate(Dataset.from_list(TEXTS[:11]))["eval_loss"]]
 
 
-def test_an_evaluation_shards_nested_values_reach_the_tokenizer_unchanged(tmp_path):
+def test_an_evaluation_shard_is_prepared_once_from_its_own_nested_values(tmp_path):
     calls = [{"city": "Paris"}, {"a": 1, "b": 2}, {"b": 2.5, "a": 4}, {"a": "A7"}]
-    rows = [{"text": "w1 w2", "call": call} for call in calls]
+    rows = [{"words": ["w1", "w2"], "call": call} for call in calls]
     seen = {}
 
-    def note(row):
+    def to_text(row):
         seen[repr(row["call"])] = None
-        return row["text"]
+        row["words"].append("w3")
+        return " ".join(row["words"])
 
     args = make_args(tmp_path, SFTConfig)
     with managed({"train": rows[:1], "valid": rows}, shuffle=False) as manager:
         shard = manager.get_dataset_shard("train", **stream_arguments(args))
         valid = {"valid": manager.get_dataset_shard("valid", 0)}
-        trainer = make_trainer(shard, args, eval_dataset=valid, formatting_func=note)
-        for given in (None, valid):
-            seen.clear()
-            trainer.evaluate(given)
-            assert list(seen) == list(map(repr, calls))
-        assert len(trainer.get_eval_dataloader("valid").dataset) == 4
+        trainer = make_trainer(shard, args, eval_dataset=valid, formatting_func=to_text)
+        assert list(seen) == list(map(repr, calls))
+        prepared = [row["input_ids"] for row in trainer.eval_dataset["valid"]]
+        assert prepared == 4 * [[1, 2, 3, pieces.END]]
+        seen.clear()
+        losses = [trainer.evaluate(each) for each in (None, None, trainer.eval_dataset)]
+        assert not seen
+        losses.append(trainer.evaluate(valid))
+    assert len({each["eval_valid_loss"] for each in losses}) == 1
 
 
 def test_rows_that_are_left_without_a_label_are_counted(tmp_path, caplog):

@@ -188,6 +188,23 @@ def test_a_resume_keeps_to_the_epochs_that_a_callback_ended(tmp_path, strategy, 
     assert resumed.recorder.steps == {n: first.recorder.steps[n] for n in range(step, 6)}
 
 
+@pytest.mark.parametrize("stop", ["max_steps", "on_epoch_end"])
+def test_a_run_that_stopped_where_a_callback_ended_an_epoch_goes_on_with_the_next(
+    unbroken, tmp_path, stop
+):
+    class OneShortEpoch(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            control.should_epoch_stop = state.global_step == 3
+
+        def on_epoch_end(self, args, state, control, **others):
+            control.should_training_stop = True
+
+    args = make_args(tmp_path, save_strategy="epoch", max_steps=3 if stop == "max_steps" else 16)
+    first = train_on_shard(args, callbacks=[OneShortEpoch()])
+    resumed = train_on_shard(make_args(tmp_path), checkpoint(first, 3))
+    assert documents(resumed) == documents(unbroken)[113:]
+
+
 def test_a_resume_goes_on_within_the_epoch_in_which_a_callback_stopped_the_run(unbroken, tmp_path):
     class TimeLimit(TrainerCallback):
         def on_step_end(self, args, state, control, **others):
@@ -358,6 +375,7 @@ def test_a_stream_that_ends_early_ends_the_training_with_a_checkpoint(tmp_path, 
     assert json.loads((tmp_path / "checkpoint-8" / "tqasync_state.json").read_text())["rows"] == 113
 
 
+@pytest.mark.filterwarnings("ignore:mtime may not be reliable")  # Transformers 4, for quick saves
 def test_the_last_steps_of_a_stream_that_ends_early_can_be_the_best(tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 5, "load_best_model_at_end": True}
     args = make_args(tmp_path, max_steps=10**9, save_total_limit=1, **best)
@@ -518,11 +536,17 @@ def test_an_order_that_a_shuffled_shard_would_ignore_is_refused(tmp_path, strate
         train_on_shard(args)
 
 
+def test_a_sequential_order_is_accepted_for_a_shard_in_its_sources_order(tmp_path):
+    args = make_args(tmp_path, max_steps=1)
+    args.train_sampling_strategy = "sequential"
+    assert documents(train_on_shard(args, options={"shuffle": False})) == list(range(16))
+
+
 @pytest.mark.parametrize(
     ("source", "changes", "message"),
     [
         (DOCUMENTS[:9], {"dataloader_drop_last": True}, "fewer rows than one optimiser step"),
-        (pieces.TEXTS, {}, r"takes none of the columns \['text'\]"),
+        ([{"text": "w1", "label": 0}], {}, r"takes none of the columns \['label', 'text'\]"),
     ],
 )
 def test_a_shard_with_nothing_to_train_on_is_refused(tmp_path, source, changes, message):

@@ -32,7 +32,7 @@ class MicroBatches:
     def __init__(self, loader: StreamingDataLoader, collate: Collate) -> None:
         self.loader, self._collate = loader, collate
         self.has_epochs = isinstance(loader.dataset, Shard)
-        self._epoch: int | None = None
+        self._epoch: int | None = None  # of the next iteration
         self._loaded: dict[str, Any] | None = None  # until a batch has been yielded
         self._stream: Iterator[tuple[Any, BatchMeta]] | None = None
         self.rows = self.dropped_rows = 0  # of this rank, in all epochs

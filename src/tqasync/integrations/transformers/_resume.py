@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
@@ -52,6 +52,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     def __init__(self, checkpoint: Path | None, ignore_data_skip: bool) -> None:
         self._checkpoint, self._ignore_data_skip = checkpoint, ignore_data_skip
         self._epochs = 0
+        self._is_between_epochs = False
 
     def with_epochs_left(
         self,
@@ -77,6 +78,21 @@ class Progress(TrainerCallback):  # type: ignore[misc]
                 state = micro_batches.state_dict()
                 epochs += first_epoch - (state["epoch"] + state["step"] // steps_per_epoch)
         return epochs, steps_per_epoch, *values, max_steps
+
+    def is_epoch_over(self, state: TrainerState, control: TrainerControl) -> bool:
+        """Whether a run that went on from here would begin another epoch.
+
+        A callback that stops the training often stops the epoch too, and does not mean to end it.
+        """
+        is_interrupted = control.should_training_stop and state.global_step < state.max_steps
+        return self._is_between_epochs or (control.should_epoch_stop and not is_interrupted)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._is_between_epochs = False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        # Later callbacks may now stop the training, which no longer interrupts an epoch.
+        self._is_between_epochs = self.is_epoch_over(state, control)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         args.ignore_data_skip, state.num_train_epochs = self._ignore_data_skip, self._epochs

@@ -34,12 +34,11 @@ def _values(column: Any) -> list[Any]:
 
 
 def check_columns(row: Row, inputs: Collection[str]) -> None:
-    """Raise if `remove_unused_columns` would leave nothing of a row for a model's `inputs`."""
-    if row.keys().isdisjoint(inputs):
+    """Raise if a row has none of a model's `inputs`, which are all that its collator gets."""
+    if inputs and row.keys().isdisjoint(inputs):
         raise ConfigError(
-            f"the model takes none of the columns {list(row)}, so remove_unused_columns would "
-            "leave empty rows: tokenize them in the dataset's transform, or set it to False and "
-            "do so in `data_collator`"
+            f"the model takes none of the columns {list(row)} as an input: tokenize them in the "
+            "dataset's transform, or set remove_unused_columns=False and do so in `data_collator`"
         )
 
 

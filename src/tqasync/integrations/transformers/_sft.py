@@ -5,7 +5,8 @@ that yields the current micro-batch, and what it makes of that is iterated once 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from typing import Any
 
 from transformers import TrainingArguments
@@ -18,8 +19,6 @@ _REFUSED = {
     "packing": "use padding_free=True, or pack the rows in ExecutionOptions.transform",
     "shuffle_dataset": 'use ExecutionOptions(shuffle=True), or a stream\'s sampler="shuffle"',
 }
-
-_SHARD_SPLIT = "tqasync_shard"  # a name that `map` and `filter` pass on
 
 PADDING_ROW: Row = {"input_ids": [0, 0], "labels": [0, 0]}
 """Fills a micro-batch of which `SFTTrainer` has dropped every row, for having no label."""
@@ -48,19 +47,29 @@ def _of_trl(bases: tuple[type, ...]) -> list[type]:
     return [base for base in bases if base.__module__.startswith("trl.")]
 
 
-def as_dataset(rows: list[Row]) -> Any:
-    """The rows as a Hugging Face dataset, which is all that `SFTTrainer` evaluates on.
+class EvalRows(list[Row]):
+    """A shard's rows. An Arrow table of them would give all the same nested keys and types."""
 
-    It is an iterable one, since an Arrow table would give all rows the same nested keys and types.
-    """
-    from datasets import IterableDataset, NamedSplit
+    @property
+    def column_names(self) -> list[str]:
+        """As a Hugging Face dataset's, which `SFTTrainer` reads."""
+        return list(self[0]) if self else []
 
-    return IterableDataset.from_generator(lambda: map(dict, rows), split=NamedSplit(_SHARD_SPLIT))
+    def prepared(self, prepare: Callable[[Any], Iterable[Row]]) -> "EvalRows":
+        """The rows that `prepare` makes of these, which it gets as an iterable dataset."""
+        # The first row is read several times, and a `formatting_func` may edit it.
+        return EvalRows(prepare(_as_dataset(lambda: map(deepcopy, self))))
 
 
-def as_rows(dataset: Any) -> Any:
-    """A list for what was prepared from `as_dataset`, so that it has a length. Others stay."""
-    return list(dataset) if getattr(dataset, "split", None) == _SHARD_SPLIT else dataset
+def _as_dataset(read: Callable[[], Iterator[Row]]) -> Any:
+    """An iterable dataset that calls `read` for each iteration."""
+    from datasets import IterableDataset
+
+    # `datasets` hashes all that the generator refers to, so `read` is added only afterwards.
+    readers: list[Callable[[], Iterator[Row]]] = []
+    dataset = IterableDataset.from_generator(lambda: readers[0]())
+    readers.append(read)
+    return dataset
 
 
 class Preparation:
@@ -69,21 +78,15 @@ class Preparation:
     prepared: Any
 
     def __init__(self, dataset: StreamingDataset, args: TrainingArguments) -> None:
-        from datasets import IterableDataset
-
         for name, instead in _REFUSED.items():
             if getattr(args, name, False):  # plain `TrainingArguments` have neither
                 raise ConfigError(f"`{name}` would work within each micro-batch only: {instead}")
-        rows = self._rows = [_first_row(dataset)]
-
-        def current_rows() -> Iterator[Row]:  # a closure, since `datasets` copies other callables
-            return map(dict, rows)
-
-        self.unprepared = IterableDataset.from_generator(current_rows)
+        self._rows = [_first_row(dataset)]
+        self.unprepared = _as_dataset(lambda: map(dict, self._rows))
 
     def __call__(self, rows: list[Row]) -> list[Row]:
         """Tokenize, label and truncate rows, and drop those that are left without a label."""
-        self._rows[:] = rows
+        self._rows = rows
         return list(self.prepared)
 
 

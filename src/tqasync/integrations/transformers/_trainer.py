@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import RemoveColumnsCollator, get_last_checkpoint
 
 from tqasync import ConfigError, Shard, StreamingDataLoader, StreamingDataset
 from tqasync.integrations.transformers import _sft as sft
@@ -58,6 +58,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         check_length(train_dataset, args)
 
         self._micro_batches: MicroBatches | None = None
+        self._progress: Progress | None = None
         self._before_step: tuple[int, dict[str, Any]] | None = None
         """The `global_step` and the dataset's state, when the latest step was taken from it."""
 
@@ -100,6 +101,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             initial_values = partial(progress.with_epochs_left, self.set_initial_training_values)
             stack.enter_context(_replaced(self, "set_initial_training_values", initial_values))
             stack.enter_context(_replaced(self, "_micro_batches", micro_batches))
+            stack.enter_context(_replaced(self, "_progress", progress))
             # Trainer would skip batches that the state has already passed over.
             stack.enter_context(_replaced(args, "ignore_data_skip", True))
             # On the instance, this also wraps a subclass's method that never calls its base's.
@@ -130,8 +132,9 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
 
         def collate(rows: list[Row]) -> tuple[Mapping[str, Any], int]:
             rows = self._preparation(rows) if self._preparation else rows
-            if rows and self.args.remove_unused_columns:
-                check_columns(rows[0], self._signature_columns)
+            if rows and isinstance(collator, RemoveColumnsCollator):
+                labels = {"label", "label_ids", *self.label_names}
+                check_columns(rows[0], set(collator.signature_columns) - labels)
             return collator(rows or [sft.PADDING_ROW]), len(rows)
 
         return MicroBatches(loader, collate)
@@ -228,18 +231,15 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         """As `Trainer.save_model`. A checkpoint also gets the dataset's state."""
         super().save_model(output_dir, _internal_call)
         # Trainer writes its own state last, so no checkpoint that it accepts lacks this one.
-        if self._micro_batches is not None and _internal_call and output_dir:
-            state = self._state_to_resume_from(self._micro_batches)
-            if self.args.should_save:
-                save_state(state, Path(output_dir))
-
-    def _state_to_resume_from(self, micro_batches: MicroBatches) -> dict[str, Any]:
-        """The dataset's state before the step that this run would train on next."""
-        # A callback that stops the training often sets both flags, and means to go on from here.
-        ends_epoch = self.control.should_epoch_stop and not self.control.should_training_stop
-        if ends_epoch and micro_batches.has_epochs:
-            return micro_batches.end_epoch()
-        return self._state_before_untrained_step() or micro_batches.state_dict()
+        micro_batches, progress = self._micro_batches, self._progress
+        if micro_batches is None or progress is None or not (_internal_call and output_dir):
+            return
+        if micro_batches.has_epochs and progress.is_epoch_over(self.state, self.control):
+            state = micro_batches.end_epoch()
+        else:
+            state = self._state_before_untrained_step() or micro_batches.state_dict()
+        if self.args.should_save:
+            save_state(state, Path(output_dir))
 
     def _state_before_untrained_step(self) -> dict[str, Any] | None:
         """The dataset's state before the latest step, if the optimiser has yet to take it."""
@@ -274,11 +274,14 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         if not isinstance(dataset, StreamingDataset):
             return dataset
         rows = read_all_rows(dataset, args)
-        return sft.as_dataset(rows) if self._preparation else rows
+        return sft.EvalRows(rows) if self._preparation else rows
 
-    def _get_dataloader(self, dataset: Any, *others: Any, **keywords: Any) -> Any:
-        """As Trainer's, which makes the loaders for `evaluate` and `predict`."""
-        return super()._get_dataloader(sft.as_rows(dataset), *others, **keywords)
+    def _prepare_dataset(self, dataset: Any, *others: Any, **keywords: Any) -> Any:
+        """Call `SFTTrainer`'s method of this name, which takes no list, also for a shard's rows."""
+        prepare = super()._prepare_dataset
+        if isinstance(dataset, sft.EvalRows):
+            return dataset.prepared(lambda rows: prepare(rows, *others, **keywords))
+        return prepare(dataset, *others, **keywords)
 
 
 def _without_labels(batch: MicroBatch) -> dict[str, Any]:

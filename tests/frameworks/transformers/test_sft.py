@@ -123,6 +123,8 @@ def test_evaluating_on_a_shard_gives_the_loss_of_its_rows(tmp_path):
         valid = manager.get_dataset_shard("valid", 0)
         trainer = make_trainer(shard, args, eval_dataset=valid)
         losses = [trainer.evaluate(each)["eval_loss"] for each in (None, valid)]
+        with pytest.raises(ConfigError, match=r"none of the columns \['text'\].*tokenize"):
+            trainer.predict(valid)
     assert losses == 2 * [trainer.evaluate(Dataset.from_list(TEXTS[:11]))["eval_loss"]]
 
 

@@ -1,6 +1,6 @@
 """Turns batches of columns into the lists of rows that Hugging Face's collators take."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -31,15 +31,6 @@ def _values(column: Any) -> list[Any]:
     is_half = column.dtype in (torch.float16, torch.bfloat16)  # a collator would make it float32
     is_plain = column.dim() == 1 or (column.dim() == 2 and not is_half)
     return [row.tolist() if is_plain else row for row in column.unbind()]
-
-
-def check_columns(row: Row, inputs: Collection[str]) -> None:
-    """Raise if a row has none of a model's `inputs`, which are all that its collator gets."""
-    if inputs and row.keys().isdisjoint(inputs):
-        raise ConfigError(
-            f"the model takes none of the columns {list(row)} as an input: tokenize them in the "
-            "dataset's transform, or set remove_unused_columns=False and do so in `data_collator`"
-        )
 
 
 def read_all_rows(dataset: StreamingDataset, args: TrainingArguments) -> list[Row]:

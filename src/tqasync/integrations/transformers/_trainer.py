@@ -16,7 +16,7 @@ from tqasync.integrations.transformers import _sft as sft
 from tqasync.integrations.transformers._arguments import check_arguments, check_length
 from tqasync.integrations.transformers._batches import MicroBatch, MicroBatches
 from tqasync.integrations.transformers._resume import Progress, load_state, save_state
-from tqasync.integrations.transformers._rows import Row, check_columns, read_all_rows
+from tqasync.integrations.transformers._rows import Row, read_all_rows
 
 logger = logging.getLogger("tqasync.integrations.transformers")
 
@@ -132,12 +132,23 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
 
         def collate(rows: list[Row]) -> tuple[Mapping[str, Any], int]:
             rows = self._preparation(rows) if self._preparation else rows
-            if rows and isinstance(collator, RemoveColumnsCollator):
-                labels = {"label", "label_ids", *self.label_names}
-                check_columns(rows[0], set(collator.signature_columns) - labels)
+            self._check_columns(rows)
             return collator(rows or [sft.PADDING_ROW]), len(rows)
 
         return MicroBatches(loader, collate)
+
+    def _check_columns(self, rows: list[Row]) -> None:
+        """Raise if `remove_unused_columns` would leave the collator none of the model's inputs."""
+        collator = self._get_collator_with_removed_columns(self.data_collator)
+        if not (rows and isinstance(collator, RemoveColumnsCollator)):
+            return
+        inputs = set(collator.signature_columns) - {"label", "label_ids", *self.label_names}
+        if inputs and inputs.isdisjoint(rows[0]):
+            raise ConfigError(
+                f"the model takes none of the columns {list(rows[0])} as an input: tokenize them "
+                "in the dataset's transform, or set remove_unused_columns=False and do so in "
+                "`data_collator`"
+            )
 
     def num_examples(self, dataloader: Any) -> Any:
         """As `Trainer.num_examples`, for its log. An epoch's last step counts as a full one."""
@@ -257,7 +268,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         """As `Trainer.predict`. A shard is first read into memory.
 
         Raises:
-            ConfigError: The shard's rows are not in their source's order.
+            ConfigError: The shard's rows are not in their source's order, or not tokenized.
         """
         if isinstance(test_dataset, Shard) and not test_dataset.in_source_order:
             raise ConfigError(
@@ -265,7 +276,10 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
                 "in the order of its source's rows: give it ExecutionOptions without them, as in "
                 "DataConfig(execution_options={name: options, ...})"
             )
-        return super().predict(self._with_shards_read(test_dataset, self.args), *others, **keywords)
+        rows = self._with_shards_read(test_dataset, self.args)
+        if isinstance(test_dataset, Shard):  # which `SFTTrainer` does not tokenize here
+            self._check_columns(rows)
+        return super().predict(rows, *others, **keywords)
 
     def _with_shards_read(self, dataset: Any, args: TrainingArguments) -> Any:
         """Replace each shard by its rows, which Trainer's own loader divides among the ranks."""

@@ -49,7 +49,10 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     other callbacks, or a checkpoint.
     """
 
-    def __init__(self, checkpoint: Path | None, ignore_data_skip: bool) -> None:
+    def __init__(
+        self, micro_batches: MicroBatches, checkpoint: Path | None, ignore_data_skip: bool
+    ) -> None:
+        self.micro_batches = micro_batches
         self._checkpoint, self._ignore_data_skip = checkpoint, ignore_data_skip
         self._epochs = 0
         self._is_between_epochs = False
@@ -98,7 +101,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         args.ignore_data_skip, state.num_train_epochs = self._ignore_data_skip, self._epochs
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if has_length(micro_batches := others["train_dataloader"]):
+        if has_length(micro_batches := self.micro_batches):
             state.epoch = state.global_step * args.gradient_accumulation_steps / len(micro_batches)
         else:
             state.epoch = state.global_step / state.max_steps

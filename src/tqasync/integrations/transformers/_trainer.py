@@ -57,8 +57,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         check_arguments(train_dataset, args)
         check_length(train_dataset, args)
 
-        self._micro_batches: MicroBatches | None = None
-        self._progress: Progress | None = None
+        self._progress: Progress | None = None  # while `train` runs
         self._before_step: tuple[int, dict[str, Any]] | None = None
         """The `global_step` and the dataset's state, when the latest step was taken from it."""
 
@@ -92,15 +91,15 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         if checkpoint is True:
             checkpoint = get_last_checkpoint(args.output_dir)
         micro_batches = self.get_train_dataloader()
-        progress = Progress(Path(checkpoint) if checkpoint else None, args.ignore_data_skip)
+        folder = Path(checkpoint) if checkpoint else None
+        progress = Progress(micro_batches, folder, args.ignore_data_skip)
         self._before_step = None
         with micro_batches.loader as loader, ExitStack() as stack:
-            if checkpoint and not args.ignore_data_skip:
-                load_state(micro_batches, Path(checkpoint))
+            if folder and not args.ignore_data_skip:
+                load_state(micro_batches, folder)
                 self.accelerator.wait_for_everyone()
             initial_values = partial(progress.with_epochs_left, self.set_initial_training_values)
             stack.enter_context(_replaced(self, "set_initial_training_values", initial_values))
-            stack.enter_context(_replaced(self, "_micro_batches", micro_batches))
             stack.enter_context(_replaced(self, "_progress", progress))
             # Trainer would skip batches that the state has already passed over.
             stack.enter_context(_replaced(args, "ignore_data_skip", True))
@@ -119,8 +118,8 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> MicroBatches:
         """Return the collated micro-batches. Accelerate neither shards them nor reads ahead."""
-        if self._micro_batches is not None:
-            return self._micro_batches
+        if self._progress is not None:
+            return self._progress.micro_batches
         loader = StreamingDataLoader(
             self.train_dataset,
             num_workers=self.args.dataloader_num_workers,
@@ -132,14 +131,13 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
 
         def collate(rows: list[Row]) -> tuple[Mapping[str, Any], int]:
             rows = self._preparation(rows) if self._preparation else rows
-            self._check_columns(rows)
+            self._check_columns(rows, collator)
             return collator(rows or [sft.PADDING_ROW]), len(rows)
 
         return MicroBatches(loader, collate)
 
-    def _check_columns(self, rows: list[Row]) -> None:
+    def _check_columns(self, rows: list[Row], collator: Any) -> None:
         """Raise if `remove_unused_columns` would leave the collator none of the model's inputs."""
-        collator = self._get_collator_with_removed_columns(self.data_collator)
         if not (rows and isinstance(collator, RemoveColumnsCollator)):
             return
         inputs = set(collator.signature_columns) - {"label", "label_ids", *self.label_names}
@@ -242,10 +240,10 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
         """As `Trainer.save_model`. A checkpoint also gets the dataset's state."""
         super().save_model(output_dir, _internal_call)
         # Trainer writes its own state last, so no checkpoint that it accepts lacks this one.
-        micro_batches, progress = self._micro_batches, self._progress
-        if micro_batches is None or progress is None or not (_internal_call and output_dir):
+        if self._progress is None or not (_internal_call and output_dir):
             return
-        if micro_batches.has_epochs and progress.is_epoch_over(self.state, self.control):
+        micro_batches = self._progress.micro_batches
+        if micro_batches.has_epochs and self._progress.is_epoch_over(self.state, self.control):
             state = micro_batches.end_epoch()
         else:
             state = self._state_before_untrained_step() or micro_batches.state_dict()
@@ -278,7 +276,7 @@ class StreamingTrainer(Trainer):  # type: ignore[misc]
             )
         rows = self._with_shards_read(test_dataset, self.args)
         if isinstance(test_dataset, Shard):  # which `SFTTrainer` does not tokenize here
-            self._check_columns(rows)
+            self._check_columns(rows, self._get_collator_with_removed_columns(self.data_collator))
         return super().predict(rows, *others, **keywords)
 
     def _with_shards_read(self, dataset: Any, args: TrainingArguments) -> Any:

@@ -1,4 +1,3 @@
-import ctypes
 import gc
 from uuid import uuid4
 
@@ -6,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tqasync
+from tqasync._server.malloc import trim_malloc
 from tqasync._settings import Settings
 
 gc.disable()  # until the tests are collected, since scanning their imports takes seconds
@@ -30,8 +30,7 @@ def settled_memory():
     yield
     gc.collect()
     gc.freeze()
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(ctypes.c_size_t(0))
+    trim_malloc()
 
 
 @pytest.fixture(autouse=True)

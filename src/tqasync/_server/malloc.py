@@ -12,16 +12,22 @@ from contextlib import contextmanager
 TRIM_SECONDS = 10.0
 
 
+def trim_malloc() -> bool:
+    """Call `malloc_trim`, and return whether the C library has it."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(ctypes.c_size_t(0))
+    return malloc_trim is not None
+
+
 @contextmanager
 def trimming_malloc() -> Iterator[None]:
     """Call `malloc_trim` regularly from the running event loop, if the C library has it."""
-    libc, loop = ctypes.CDLL(None), asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
     def trim() -> None:
         nonlocal timer
-        if hasattr(libc, "malloc_trim"):
-            libc.malloc_trim(ctypes.c_size_t(0))
+        if trim_malloc():
             timer = loop.call_later(TRIM_SECONDS, trim)
 
     timer = loop.call_later(TRIM_SECONDS, trim)

@@ -21,9 +21,8 @@ from benchmarks.redis_server import redis_server
 from benchmarks.systems.bare import bare_redis, plain_files
 from benchmarks.systems.protocols import Connect
 from benchmarks.systems.tqasync import Tqasync
-from benchmarks.workloads.bulk import ROWS, WIDTH, Bulk
+from benchmarks.workloads.bulk import DENSE, ROWS, WIDTH
 
-DENSE = Bulk(dense=9)
 PAYLOAD = DENSE.dense * ROWS * WIDTH * 4
 ONE_NINTH = {"at_least": 11, "at_most": 12}
 

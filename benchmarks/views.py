@@ -15,9 +15,8 @@ from benchmarks.checksum import digests, verify
 from benchmarks.findings import Finding, report
 from benchmarks.pair import Pair, Side, start_pair
 from benchmarks.systems import SYSTEMS, Resources
-from benchmarks.workloads.bulk import ROWS, Bulk
+from benchmarks.workloads.bulk import DENSE, ROWS
 
-DENSE = Bulk(dense=9)
 COMPARED = ("ray-read-only", "tqasync", "tqasync-views")
 PARTS = ("put", "until the batch is held", "hashing it")
 

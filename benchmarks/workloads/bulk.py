@@ -69,6 +69,9 @@ class Bulk:
         return [f"{kind}_{index}" for kind in kinds for index in range(counts[kind])]
 
 
+DENSE = Bulk(dense=9)
+
+
 def _dense(rng: np.random.Generator) -> torch.Tensor:
     return torch.from_numpy(rng.random((ROWS, WIDTH), dtype=np.float32))
 
